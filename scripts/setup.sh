@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# Sourced by run_all.sh, tests/run.sh and .ci/run.
+#
+#   set_up [EXTRA]...    sets $python to an interpreter that has rackbook and those extras
+#
+# An active environment that has rackbook is used as it is, so a torch of your own stays.
+# Otherwise .venv is made from the lock file, and brought up to date when that changes.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+die() {
+    echo "rackbook: $*" >&2
+    exit 1
+}
+
+# Prints the requirements of the given extras that are absent; fails without rackbook.
+missing() {
+    "$1" -I - "${@:2}" 2>/dev/null <<'PYTHON'
+import re, sys
+from importlib import metadata
+
+for requirement in metadata.requires("rackbook"):
+    wanted, _, marker = requirement.partition(";")
+    if any(extra in marker for extra in sys.argv[1:]):
+        if not list(metadata.distributions(name=re.match(r"[\w.-]+", wanted)[0])):
+            print(wanted.strip())
+PYTHON
+}
+
+make_venv() {
+    local base
+    for base in ${PYTHON:-python3 python3.13 python3.12 python3.11 python}; do
+        "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
+        "$base" -m venv --clear "$root/.venv" ||
+            die "could not make $root/.venv. On Debian and Ubuntu, install python3-venv."
+        return
+    done
+    die "no Python 3.11 or later found. Load one, or name it: PYTHON=/path/to/python $0"
+}
+
+set_up() {
+    local absent extra wanted stamp=$root/.venv/rackbook-installed
+    python=$(command -v python3 || true)
+    if [[ -n $python && ! ${python%/*} -ef $root/.venv/bin ]] && absent=$(missing "$python" "$@"); then
+        [[ -z $absent ]] || "$python" -m pip install -r <(echo "$absent") >&2
+        return
+    fi
+    python=$root/.venv/bin/python
+    wanted=$(cat "$root"/{pyproject.toml,requirements.lock} - <<<"$root" | cksum)
+    for extra in "" "$@"; do
+        grep -qxF "$wanted $extra" "$stamp" 2>/dev/null && [[ -x $python ]] && continue
+        echo "rackbook: installing ${extra:-rackbook} into $root/.venv; this can take minutes." >&2
+        "$python" -m pip --version >/dev/null 2>&1 || make_venv
+        (cd "$root" && "$python" -m pip install -c requirements.lock -e ".${extra:+[$extra]}") \
+            >"$root/.venv/pip.log" 2>&1 || {
+            tail -n 15 "$root/.venv/pip.log" >&2
+            die "pip failed; all of its output is in $root/.venv/pip.log. Set-up needs a package index."
+        }
+        echo "$wanted $extra" >>"$stamp"
+    done
+}

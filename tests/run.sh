@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Set up, then run the tests. Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "$0")/../scripts/setup.sh"
+set_up test
+cd "$root"
+# Test this checkout, even in an environment that has another copy installed.
+PYTHONPATH=$root/lib exec "$python" -m pytest "$@"
