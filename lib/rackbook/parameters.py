@@ -1,0 +1,108 @@
+"""A notebook's parameters, read from the source of its parameters cell."""
+
+import ast
+import contextlib
+import pathlib
+import re
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import rackbook
+from rackbook import spec
+from rackbook.errors import UsageError
+from rackbook.prose import suggest
+
+_TYPES = {
+    **{kind.__name__: kind for kind in (bool, dict, float, int, list, str, tuple)},
+    **{name: getattr(typing, name) for name in ("Any", "Literal", "Optional")},
+    **{"Files": spec.Files, "Size": spec.Size, "Path": pathlib.Path},
+    **{"rackbook": rackbook, "typing": typing, "__builtins__": {}},
+}
+_INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Any
+    default: Any  # its source, where it is an expression
+    computed: bool  # the default is an expression, so only the kernel knows its value
+    help: str
+
+
+def declared(source: str) -> dict[str, Parameter]:
+    """Each assignment of a cell, typed by its annotation or else by its default."""
+    # IPython's magics are not Python.
+    lines = ["" if line.startswith(("%", "!")) else line for line in source.split("\n")]
+    found = {}
+    for node in ast.parse("\n".join(lines)).body:
+        match node:
+            case ast.Assign([ast.Name(name)], value):
+                annotation = None
+            case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
+                pass
+            case _:
+                continue
+        try:
+            default, computed = ast.literal_eval(value), False
+        except (ValueError, TypeError):
+            default, computed = ast.unparse(value), True
+        kind = _annotated(annotation) or (Any if computed else _kind_of(default))
+        kind = typing.Optional[kind] if default is None and kind is not Any else kind  # noqa: UP045
+        found[name] = Parameter(name, kind, default, computed, _comment(lines, node))
+    return found
+
+
+def _comment(lines: list[str], node: ast.stmt) -> str:
+    """The comment after an assignment, or else the comment lines just above it."""
+    after = lines[(node.end_lineno or 1) - 1].encode()[node.end_col_offset :].decode()
+    above = takewhile(lambda line: line.startswith("#"), reversed(lines[: node.lineno - 1]))
+    comments = [after] if "#" in after else reversed(list(above))
+    return " ".join(comment.partition("#")[2].strip() for comment in comments)
+
+
+def _annotated(annotation: ast.expr | None) -> Any:
+    if annotation and not any(isinstance(node, ast.Call) for node in ast.walk(annotation)):
+        with contextlib.suppress(NameError, AttributeError, TypeError):
+            return eval(ast.unparse(annotation), dict(_TYPES))
+    return None
+
+
+def _kind_of(default: Any) -> Any:
+    if isinstance(default, list | tuple):
+        inner = {_kind_of(item) for item in default}
+        return list.__class_getitem__(inner.pop() if len(inner) == 1 else Any)
+    return type(default) if isinstance(default, bool | int | float | str | dict) else Any
+
+
+def in_kernel(history: Sequence[str]) -> dict[str, Parameter]:
+    """The parameters of a notebook that someone else runs: JupyterLab, or plain papermill.
+
+    A kernel sees no cell tags, so they are taken from the cells of bare assignments and imports
+    that ran just before the one that calls `start`.
+    """
+    starts = [index for index, cell in enumerate(history) if re.search(r"\bstart\(", cell)]
+    for index in reversed(starts):
+        found: dict[str, Parameter] = {}
+        for cell in reversed(list(takewhile(_only_declares, reversed(history[:index])))):
+            names = declared(cell)
+            if not (found and cell.startswith(_INJECTED)):
+                found |= names
+            elif unknown := [n for n in names if n not in found and not n.startswith("PAPERMILL")]:
+                raise UsageError(
+                    f"this notebook has no parameter {unknown[0]!r}. {suggest(unknown[0], found)}"
+                )
+        if found:
+            return found
+    return {}
+
+
+def _only_declares(cell: str) -> bool:
+    kinds = (ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom)
+    try:
+        return "start(" not in cell and all(isinstance(n, kinds) for n in ast.parse(cell).body)
+    except SyntaxError:
+        return False

@@ -1,0 +1,194 @@
+"""Converting what people type to a declared type, and dataclasses that do so themselves.
+
+Values arrive as text from the command line and from parameter files, and half converted from
+plain papermill. The declared type decides what they mean, never their look.
+"""
+
+import ast
+import dataclasses
+import math
+import os
+import re
+import types
+from collections.abc import Callable, Mapping
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+from rackbook import files
+from rackbook.errors import UsageError
+from rackbook.prose import squash, suggest
+from rackbook.units import parse_seconds, parse_size
+
+T = TypeVar("T")
+
+_QUOTES = "\"'“”‘’"
+_TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
+
+
+class FieldError(UsageError):
+    """A bad value, with the name of the parameter that holds it."""
+
+    def __init__(self, field: str, message: object) -> None:
+        super().__init__(f"{field}: {message}")
+        self.field = field
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """`value` as a `kind`. `Annotated[type, function]` hands the work to the function."""
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if origin in (Union, types.UnionType):
+        return _either(value, arguments)
+    if kind is Any:
+        return _guess(value)
+    if value is None:
+        raise UsageError("it needs a value.")
+    if origin is Annotated:
+        return arguments[1](value)
+    if origin is Literal:
+        return choose(value, {str(choice): choice for choice in arguments})
+    if origin in (list, tuple):
+        return origin(convert(item, arguments[0] if arguments else Any) for item in split(value))
+    if origin is dict:
+        inner = arguments[1] if arguments else Any
+        return {key: convert(item, inner) for key, item in pairs(value).items()}
+    if isinstance(value, list | tuple | dict):
+        raise UsageError(f"it takes one value, not {value!r}. To try several, use --sweep.")
+    if kind is bool:
+        return choose(value, _TRUTH)
+    return _number(value, kind) if kind in (int, float) else str(value)
+
+
+def choose(value: object, choices: Mapping[str, T]) -> T:
+    """The choice that `value` spells, in any case and with any punctuation between its words."""
+    typed = str(value).strip().strip(_QUOTES)
+    if typed in choices:
+        return choices[typed]
+    for name, choice in choices.items():
+        if typed[:1].isalpha() and squash(name) == squash(typed):
+            return choice
+    raise UsageError(f"{value!r} is not one of its values. {suggest(typed, choices)}")
+
+
+def split(value: Any) -> list[Any]:
+    """The items of a list, of `1,8,32` or of `[1, 8, 32]`."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    if re.search(r"\d,0\d\d(?!\d)", value):
+        raise UsageError(f"{value!r} could be one number or a list. Leave out thousands marks.")
+    text = value.strip()
+    text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+    return [item for part in text.split(",") if (item := part.strip().strip(_QUOTES))]
+
+
+def pairs(value: Any) -> dict[str, Any]:
+    """A mapping, from one, from its Python or JSON text, or from `A=1,B=x,y`."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = ast.literal_eval(value.strip())
+        except (SyntaxError, ValueError, TypeError):
+            raise UsageError("cannot read this mapping. Write it like A=1,B=2.") from None
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
+    # Only a separator before `NAME=` starts a pair: NCCL_IB_HCA=mlx5_0,mlx5_1 is one.
+    items = re.split(r"[,;\s]\s*(?=[A-Za-z_]\w*=)", value) if isinstance(value, str) else value
+    parts = [str(item).strip().partition("=") for item in split(items) if str(item).strip()]
+    if not all(equals for _, equals, _ in parts):
+        raise UsageError("it takes NAME=VALUE pairs, such as A=1,B=2.")
+    return {name.strip(): item.strip() for name, _, item in parts}
+
+
+def _either(value: Any, kinds: tuple[Any, ...]) -> Any:
+    if type(None) in kinds and str(value).strip().lower() in ("none", "null", ""):
+        return None
+    *first, last = (kind for kind in kinds if kind is not type(None))
+    for kind in first:
+        try:
+            return convert(value, kind)
+        except UsageError:
+            continue
+    return convert(value, last)
+
+
+def _number(value: Any, kind: type) -> Any:
+    text = str(value).strip().strip(_QUOTES)
+    try:
+        if kind is int and re.fullmatch(r"[+-]?\d+", text):
+            return int(text)
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    # 1.000 is one in London and a thousand in Berlin.
+    whole = number.is_integer() and not re.fullmatch(r"\d+\.000", text)
+    if not math.isfinite(number) or (kind is int and not whole):
+        example = "a whole number, such as 20" if kind is int else "a number, such as 0.5"
+        raise UsageError(f"{value!r} is not {example}.")
+    return kind(number)
+
+
+def _guess(value: Any) -> Any:
+    """With no declared type, only text that would be written back the same is converted."""
+    if isinstance(value, list):
+        return [_guess(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _guess(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"-?(0|[1-9]\d{0,30})(\.\d*[1-9]|\.0)?", value):
+        return float(value) if "." in value else int(value)
+    return {"true": True, "false": False, "none": None, "null": None}.get(value.lower(), value)
+
+
+def between(low: int, high: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        number: int = convert(value, int)
+        if not low <= number <= high:
+            raise UsageError(f"{number} is out of range. It takes {low:,} to {high:,}.")
+        return number
+
+    return check
+
+
+def _existing(value: Any) -> tuple[str, ...]:
+    whole = isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.lexists(value))
+    patterns = tuple(map(str, [value] if whole else split(value)))
+    files.find(patterns)
+    return patterns
+
+
+Size = Annotated[int, parse_size]
+Seconds = Annotated[float, parse_seconds]
+Files = Annotated[tuple[str, ...], _existing]
+
+
+def kinds(spec: Any) -> dict[str, Any]:
+    """The declared type of each field of a dataclass."""
+    hints = get_type_hints(spec, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(spec)}
+
+
+def convert_field(name: str, value: Any, kind: Any) -> Any:
+    try:
+        return convert(value, kind)
+    except UsageError as error:
+        raise FieldError(name, error) from None
+
+
+def convert_fields(spec: Any) -> None:
+    """Convert a frozen dataclass's fields in place. Call it first in `__post_init__`."""
+    for name, kind in kinds(type(spec)).items():
+        object.__setattr__(spec, name, convert_field(name, getattr(spec, name), kind))
+
+
+def build(spec: type[T], parameters: Mapping[str, Any]) -> T:
+    """A spec from those parameters that are its fields."""
+    return spec(**{name: parameters[name] for name in kinds(spec) if name in parameters})

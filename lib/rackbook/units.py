@@ -1,0 +1,61 @@
+"""Sizes, times and rates as people type and read them.
+
+Typed sizes are binary (8G is 2^33 bytes) and GB/s is 10^9 bytes a second, as in nccl-tests.
+"""
+
+import math
+import re
+from fractions import Fraction
+
+from rackbook.errors import UsageError
+
+_SIZE = re.compile(r"(\d[\d_]{0,24}(?:\.\d{0,12})?(?:e\+?\d\d?)?)\s*(?:([kmgt])i?)?(?:b|bytes?)?")
+_SECONDS = re.compile(r"(\d+(?:\.\d*)?(?:e[+-]?\d\d?)?)\s*(?:([smh])(?:ec|in|)s?)?")
+_RATE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([GgMmT])(?:(b|bit|B)(?:/s|ps|/sec)?)?)?")
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from `8G`, `8g`, `8 GiB`, `1.5M` or a plain number."""
+    if match := _SIZE.fullmatch(str(value).strip().lower()):
+        size = Fraction(match[1].replace("_", "")) * 1024 ** " kmgt".index(match[2] or " ")
+        if size >= 1 and (match[2] or size.denominator == 1):
+            return int(size)
+    raise UsageError(f"{value!r} is not a size. Write it like 4096, 64K, 8M or 8 GiB.")
+
+
+def parse_seconds(value: object) -> float:
+    """Seconds, from `90`, `90s`, `5 min` or `1h`."""
+    match = _SECONDS.fullmatch(str(value).strip().lower())
+    if match and float(match[1]) > 0:
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2] or "s"]
+    raise UsageError(f"{value!r} is not a length of time. Write it like 90, 90s or 5m.")
+
+
+def parse_gbit_s(value: object) -> float:
+    """Gbit/s, from `400`, `400G`, `200 Mbit/s` or `50 GB/s`."""
+    match = _RATE.fullmatch(str(value).strip())
+    if match and float(match[1]) > 0:
+        scale = {"M": 1e-3, "G": 1, "T": 1e3}[(match[2] or "G").upper()]
+        return float(match[1]) * scale * (8 if match[3] == "B" else 1)
+    raise UsageError(f"{value!r} is not a link rate. Write it like 400, 200 Mbit/s or 50 GB/s.")
+
+
+def format_number(value: float) -> str:
+    """Three significant digits or all the whole ones, never with an exponent."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    magnitude = math.floor(math.log10(abs(float(f"{value:.3g}"))))
+    return f"{value:,.{max(0, 2 - magnitude)}f}"
+
+
+def format_size(size: float) -> str:
+    """`64 MiB`. A size that was rounded down to fit the ranks reads as the round one."""
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while size >= 1023.5 and len(units) > 1:
+        size, units = size / 1024, units[1:]
+    return f"{size:.{3 if size < 999 else 4}g} {units[0]}"
+
+
+def format_time(time_us: float) -> str:
+    scale, unit = (1e6, "s") if time_us >= 1e6 else (1e3, "ms") if time_us >= 1e3 else (1, "µs")
+    return f"{format_number(time_us / scale)} {unit}"
