@@ -1,0 +1,112 @@
+"""Every path of a run folder, and writing a file whole or not at all."""
+
+import errno
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from rackbook.errors import Error
+from rackbook.files import natural
+
+FOLDER_VARIABLE = "RACKBOOK_FOLDER"  # how the runner tells a kernel where to write
+
+_RESERVE_BYTES = 512 * 1024
+
+
+def safe_name(text: str) -> str:
+    """Users' text as the name of one folder."""
+    return re.sub(r"[^\w=+.-]+", "_", text, flags=re.ASCII).strip(".")[:120] or "notebook"
+
+
+class RunFolder:
+    """The answer to one command: an index, and a folder for each notebook or sweep point."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.index = path / "index.html"
+        self.plan = path / "run.json"
+        self.jobs = path / "slurm"
+
+    @classmethod
+    def new(cls) -> "RunFolder":
+        name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+        return cls(Path("outputs", name))
+
+    def notebook(self, name: str) -> "Folder":
+        return Folder(self.path / name)
+
+    def notebooks(self, pattern: str = "*") -> list["Folder"]:
+        """The latest attempt at each notebook."""
+        results = sorted(self.path.glob(f"{pattern}/result.json"), key=natural)
+        return [Folder(path.parent) for path in results if ".attempt-" not in path.parent.name]
+
+
+class Folder:
+    """What one notebook leaves behind."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.result = path / "result.json"
+        self.notebook = path / "notebook.ipynb"
+        self.report = path / "report.html"
+        self.tables = path / "tables"
+        self.logs = path / "logs"
+        self.launcher_log = self.logs / "launcher.log"
+        self.samples = path / "samples"  # as the ranks write them, until they are in a table
+        self.reserve = path / ".reserve"
+
+    def rank_log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def create(self) -> None:
+        self.move_aside()
+        with explained(self.path):
+            self.logs.mkdir(parents=True, exist_ok=True)
+
+    def move_aside(self) -> None:
+        """Keep an earlier attempt, under another name."""
+        with explained(self.path):
+            if self.result.exists():
+                names = (self.path.with_name(f"{self.path.name}.attempt-{n}") for n in count(1))
+                self.path.rename(next(name for name in names if not name.exists()))
+
+    def hold_reserve(self) -> None:
+        """Set space aside, so that a disk that fills up still takes the status and the report."""
+        with whole(self.reserve) as path:
+            path.write_bytes(os.urandom(_RESERVE_BYTES))
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write into a cause and a remedy."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = os.strerror(error.errno).lower() if error.errno else error
+        remedy = "Free some space, or choose another" if full else "Choose a writable"
+        raise Error(f"cannot write {path}: {cause}. {remedy} folder with --out.") from None
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Give a temporary path to write, which becomes `path` once it is all there."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")

@@ -1,0 +1,102 @@
+"""Tables: Parquet for the record, and the same as CSV for spreadsheets."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from rackbook.errors import UsageError
+from rackbook.prose import listing, suggest
+from rackbook.record.folder import Folder, whole
+from rackbook.record.secrets import Secrets
+
+METRICS = {
+    "case": "string",
+    "x": "float64",
+    "subject": "string",
+    "metric": "string",
+    "unit": "string",
+    "better": "string",
+    "launch": "int64",
+    "value": "float64",
+    "complete": "bool",
+}
+_OPTIONAL = {"x": float("nan"), "subject": None, "launch": 0, "complete": True}
+
+
+class Tables(Mapping[str, pd.DataFrame]):
+    """A notebook's saved tables, each read when it is asked for."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._paths = {path.stem: path for path in sorted(folder.tables.glob("*.parquet"))}
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        if name not in self._paths:
+            raise KeyError(f"no table {name!r}. {suggest(name, self._paths)}")
+        try:
+            return pd.read_parquet(self._paths[name])
+        except (pa.ArrowException, OSError) as error:
+            raise UsageError(f"{self._paths[name]} is damaged: {error}") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __repr__(self) -> str:
+        return f"Tables({', '.join(self)})"
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w-]{0,99}", name):
+        raise UsageError(f"{name!r} cannot name a table. Use letters, digits, _ and -.")
+
+
+def save(folder: Folder, name: str, table: pd.DataFrame, secrets: Secrets) -> None:
+    check_name(name)
+    if any(table.index.names):  # a named index is data, as after a groupby
+        table = table.reset_index()
+    table = _as_metrics(table) if name == "metrics" else table.rename(columns=str)
+    record = pa.Table.from_pandas(_map_text(table, secrets.hide), preserve_index=False)
+    with whole(folder.tables / f"{name}.parquet") as path:
+        pyarrow.parquet.write_table(record, path, compression="zstd")
+    del record
+
+    sheet = _map_text(table, lambda value: _inert(str(secrets.hide(value)))).rename(columns=_inert)
+    with whole(folder.tables / f"{name}.csv") as path:
+        pyarrow.csv.write_csv(pa.Table.from_pandas(sheet, preserve_index=False), path)
+
+
+def _as_metrics(table: pd.DataFrame) -> pd.DataFrame:
+    """The one shape that every benchmark shares."""
+    table = table.assign(**{name: fill for name, fill in _OPTIONAL.items() if name not in table})
+    if missing := [name for name in METRICS if name not in table]:
+        raise UsageError(f"the metrics table lacks {listing(missing)}. Add with .assign(...).")
+    if not table["better"].isin(["higher", "lower"]).all():
+        raise UsageError("in the metrics table, `better` must be 'higher' or 'lower'.")
+    return table[list(METRICS)].astype(METRICS)
+
+
+def _map_text(table: pd.DataFrame, change: Callable[[object], object]) -> pd.DataFrame:
+    """Apply `change` to the cells of every text column, looking at each distinct value once."""
+    changed = {}
+    for name, column in table.items():
+        if column.dtype == object:
+            changed[name] = column.map(change, na_action="ignore")
+        elif column.dtype.kind in "OU":  # strings and categories
+            values = {value: change(value) for value in column.dropna().unique()}
+            if any(old != new for old, new in values.items()):
+                changed[name] = column.astype(object).map(values)
+    return table.assign(**changed)
+
+
+def _inert(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
