@@ -1,0 +1,1 @@
+"""Starting ranks, watching them, and the rank's side of that."""

@@ -1,0 +1,161 @@
+"""The nodes of a job: probed once, and then launched on."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rackbook.errors import Error, UsageError
+from rackbook.launch import health, samples, site, slurm
+from rackbook.launch.job import Job
+from rackbook.launch.local import Local
+from rackbook.launch.protocol import Task
+from rackbook.launch.watch import RankError, RankState, Watch
+from rackbook.progress import say
+from rackbook.prose import count, listing
+from rackbook.record.provenance import tuning_variables
+from rackbook.record.result import Result
+
+_BOOT = Path(__file__).with_name("boot.py")
+_MAX_TASK_BYTES = 120_000  # Linux takes 128 KiB in one argument
+
+
+class Cluster:
+    """Starts ranks, and keeps what it learns about them in the result."""
+
+    def __init__(self, job: Job, result: Result) -> None:
+        self.job, self.site, self._result = job, site.read(), result
+        self.launcher: Local | slurm.Slurm
+        if job.launcher == "slurm" or (job.launcher == "auto" and slurm.job_id()):
+            self.launcher = slurm.Slurm(job.nodes, self.site, result.folder.path, say)
+            result.environment["slurm_job"] = self.launcher.env["SLURM_JOB_ID"]
+        elif (job.nodes or 1) > 1:
+            raise UsageError(f"{job.nodes} nodes need Slurm. Add --slurm, or set launcher=slurm.")
+        else:
+            self.launcher = Local()
+        try:
+            self.nodes = self._probe()
+            self._meeting, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
+            result.environment |= {"launcher": self.launcher.name, "nodes": self.nodes}
+            result.environment["versions"] |= self.nodes[0]["versions"]
+            self.device = result.environment["device"] = self._choose_device()
+            self.per_node = self._choose_ranks()
+        except BaseException:
+            self.launcher.close()
+            raise
+
+    def _probe(self) -> list[health.Node]:
+        task = Task(
+            worker="rackbook.launch.probe:describe",
+            folder=str(self._result.folder.path.resolve()),
+            arguments={"gpus": self.job.device != "cpu"},
+            timeout=max(self.job.timeout, 60),
+            env=self.variables({}),
+        )
+        ranks = self._run(task, {}, lambda *_: None, lambda _: None)
+        return [rank.done["returned"] for rank in ranks]
+
+    def _choose_device(self) -> str:
+        self._result.add(*health.differences(self.nodes))
+        if self.job.device == "cpu":
+            return "cpu"
+        self._result.add(*health.silent_gpus(self.nodes, self.launcher.gpus_asked))
+        if any(node["gpus"] for node in self.nodes):
+            return "cuda"
+        if self.job.device == "cuda":
+            torch = self.nodes[0]["versions"]["torch"]
+            raise Error(
+                f"device=cuda, but no GPU answers on {listing(self.launcher.hosts)} with torch "
+                f"{torch}. Check nvidia-smi and that torch is a CUDA build, or set device=cpu."
+            )
+        return "cpu"
+
+    def _choose_ranks(self) -> int:
+        if self.device == "cpu":
+            return self.job.ranks_per_node or (2 if len(self.nodes) == 1 else 1)
+        per_node = self.job.ranks_per_node or max(len(node["gpus"]) for node in self.nodes)
+        if short := [node["host"] for node in self.nodes if len(node["gpus"]) < per_node]:
+            raise RankError(
+                f"{count(per_node, 'rank')} a node need a working GPU each, which "
+                f"{listing(short)} cannot give. Lower ranks_per_node, or use other nodes.",
+                short,
+            )
+        return per_node
+
+    def variables(self, own: Mapping[str, str]) -> dict[str, str]:
+        """The ranks' variables: the shell's, under a benchmark's own, the site's and the user's."""
+        inherited = {k: v for k, v in tuning_variables().items() if "_VISIBLE_DEVICES" not in k}
+        return {
+            **self.launcher.defaults,
+            **inherited,
+            **own,
+            **self.site.env,
+            **(self.job.env or {}),
+        }
+
+    def launch(self, task: Task, on_progress: Callable[[str, float], None]) -> None:
+        """Run one launch of a worker to its end, or raise a RankError."""
+        threads = str(max(1, self.launcher.cpus_per_node // self.per_node))
+        task = dataclasses.replace(
+            task,
+            device=self.device,
+            ranks_per_node=self.per_node,
+            seed=self.job.seed,
+            timeout=self.job.timeout,
+            env={"OMP_NUM_THREADS": threads, **self.variables(task.env)},
+        )
+        address, port = self._meeting
+        address = "127.0.0.1" if isinstance(self.launcher, Local) else address
+        meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        ranks = self._run(task, meeting, on_progress, self._note_ranks)
+        written = self._result.folder.samples
+        samples.wait_for({task.samples_of(written, r.index): r.done["samples"] for r in ranks})
+
+    def _run(
+        self,
+        task: Task,
+        meeting: dict[str, str],
+        on_progress: Callable[[str, float], None],
+        on_ready: Callable[[list[RankState]], None],
+    ) -> list[RankState]:
+        task = dataclasses.replace(task, env=meeting | task.env)
+        argument = json.dumps(vars(task))
+        if len(argument) > _MAX_TASK_BYTES:
+            raise UsageError("a worker and its arguments may take 120 kB. Pass a file's path.")
+        contained = self.site.container or self.site.prefix
+        python = self.job.python or self.site.python or ("python3" if contained else sys.executable)
+        command = [*self.site.prefix, os.path.expanduser(python), "-u", str(_BOOT), argument]  # noqa: PTH111
+        hosts = [host for host in self.launcher.hosts for _ in range(task.ranks_per_node)]
+        ranks = [RankState(index, host) for index, host in enumerate(hosts)]
+        watch = Watch(ranks, self._result.folder, task.timeout, on_progress, on_ready)
+        watch.follow(self.launcher.start(command, task.ranks_per_node, task.env))
+        return ranks
+
+    def _note_ranks(self, ranks: list[RankState]) -> None:
+        cpus = {node["host"]: node["cpu"] for node in self.nodes}
+        placed: list[dict[str, Any]] = [
+            {"rank": rank.index, **rank.about, "cpu": cpus.get(rank.about["host"])}
+            for rank in ranks
+            if rank.about
+        ]
+        self._result.environment |= {"ranks": placed, "variables": ranks[0].variables}
+        self._result.save()
+        refuse_shared_gpus(placed)
+
+
+def refuse_shared_gpus(ranks: list[dict[str, Any]]) -> None:
+    users = defaultdict(list)
+    for rank in ranks:
+        if rank["gpu"]:
+            users[rank["host"], rank["gpu"]["uuid"]].append(rank["rank"])
+    for (host, gpu), sharing in users.items():
+        if len(sharing) > 1:
+            raise RankError(
+                f"ranks {listing(sharing)} on {host} were given the same GPU ({gpu}). Check "
+                "CUDA_VISIBLE_DEVICES: each task must see all of its node's GPUs, once each.",
+                [host, *sharing],
+            )

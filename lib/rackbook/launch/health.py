@@ -1,0 +1,100 @@
+"""Findings from the probe: GPUs that do not answer, and nodes that differ from the rest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rackbook.prose import count, listing
+from rackbook.record.result import Finding, Level
+
+Node = dict[str, Any]
+
+
+def silent_gpus(nodes: list[Node], asked: int) -> Iterator[Finding]:
+    """Nodes with fewer working GPUs than they have, were asked for, or their peers have."""
+    most = max(len(node["gpus"]) for node in nodes)
+    short = defaultdict(list)
+    for node in nodes:
+        working = len(node["gpus"])
+        # A job may be given only some of a node's cards, so the bus counts only against none.
+        expected = max(asked, most, working + len(node["gpu_errors"])) or node["gpus_on_bus"]
+        if working < expected:
+            cause = "; ".join(node["gpu_errors"][:2])
+            if not node["versions"]["cuda"]:
+                cause = "the ranks' torch has no CUDA"
+            short[working, expected, cause].append(node["host"])
+    for (working, expected, cause), hosts in short.items():
+        remedy = f"or run without: {exclude(hosts)}" if len(hosts) < len(nodes) else ""
+        yield Finding(
+            "problem",
+            "gpu-missing",
+            f"On {listing(hosts)}, {working} of {count(expected, 'GPU')} answer"
+            f"{f' ({cause})' if cause else ''}. Check nvidia-smi and the driver there, "
+            f"{remedy or 'or set device=cpu if CPUs are what you meant to measure'}.",
+            hosts,
+        )
+
+
+def exclude(hosts: list[str]) -> str:
+    return f"--sbatch=--exclude={','.join(hosts) if len(hosts) <= 16 else 'THOSE_NODES'}"
+
+
+def _ports(node: Node, *, rdma: bool) -> str:
+    # Names differ between nodes that are alike, so ports are compared by kind and rate.
+    ports = Counter(
+        f"{link['kind']}" + (f" at {link['gbit_s']:g} Gbit/s" if link["gbit_s"] else "")
+        for link in node["links"]
+        if link["up"] and (link["kind"] != "ethernet") == rdma
+    )
+    return ", ".join(f"{n} × {port}" for port, n in sorted(ports.items())) or "none"
+
+
+def _set_of(values: list[Any]) -> str:
+    return ", ".join(map(str, sorted(set(values)))) or "none"
+
+
+_TRAITS: dict[str, tuple[Level, Callable[[Node], object]]] = {
+    "active RDMA ports": ("problem", lambda node: _ports(node, rdma=True)),
+    "active Ethernet ports": ("problem", lambda node: _ports(node, rdma=False)),
+    "NVLink rate in Gbit/s": ("problem", lambda node: _set_of(node["nvlink_gbit_s"])),
+    "GPU model": ("problem", lambda node: _set_of([gpu["name"] for gpu in node["gpus"]])),
+    "driver": ("problem", lambda node: node["versions"]["driver"]),
+    "NCCL version": ("problem", lambda node: node["versions"]["nccl"]),
+    "torch version": ("problem", lambda node: node["versions"]["torch"]),
+    "nccl.conf": ("warning", lambda node: node["nccl_conf"] or "none"),
+    "CPU model": ("warning", lambda node: node["cpu"]),
+}
+
+
+def differences(nodes: list[Node]) -> Iterator[Finding]:
+    on_rdma = any(_ports(node, rdma=True) != "none" for node in nodes)
+    for trait, (level, value_of) in _TRAITS.items():
+        groups = defaultdict(list)
+        for node in nodes:
+            groups[str(value_of(node))].append(node)
+        (usual, most), *others = sorted(groups.items(), key=lambda group: -len(group[1]))
+        if on_rdma and "Ethernet" in trait:
+            level = "warning"  # it carries no collectives there
+        for value, odd in others:
+            hosts, rest = ([node["host"] for node in group] for group in (odd, most))
+            text = f"{trait}: {value}, against {usual} on {listing(rest, 3)}."
+            if "ports" in trait and (ports := _odd_ports(odd[0], most[0])):
+                text += f" On {hosts[0]}, {listing(ports)}."
+            if len(odd) == len(most):
+                text += " Neither is the majority, so check both."
+                yield Finding(level, "node-differs", f"{listing(hosts)}'s {text}", hosts + rest)
+            else:
+                text += f" Bring it into line, or run without it: {exclude(hosts)}."
+                yield Finding(level, "node-differs", f"{listing(hosts)}'s {text}", hosts)
+
+
+def _odd_ports(node: Node, usual: Node) -> list[str]:
+    own = {link["name"]: link for link in node["links"]}
+    odd = []
+    for link in usual["links"]:
+        if link["up"] and (mine := own.get(link["name"])) != link:
+            state = (
+                "missing" if not mine else f"at {mine['gbit_s']} Gbit/s" if mine["up"] else "down"
+            )
+            odd.append(f"{link['name']} is {state}")
+    return odd

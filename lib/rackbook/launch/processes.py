@@ -1,0 +1,99 @@
+"""Child processes that never outlive their parent."""
+
+import ctypes
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from rackbook.errors import Error
+
+Process = subprocess.Popen[bytes]
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
+
+
+def die_with_parent(how: int = signal.SIGKILL) -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, int(how))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that it can still be found."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def spawn(command: Sequence[str], env: Mapping[str, str], *, gentle: bool = False) -> Process:
+    """Start a command in a session of its own, with both of its outputs on one pipe.
+
+    A `gentle` one, such as srun, has remote work to cancel when its parent dies.
+    """
+    try:
+        return subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=lambda: die_with_parent(signal.SIGTERM if gentle else signal.SIGKILL),
+        )
+    except OSError as error:
+        raise Error(f"cannot start {command[0]}: {error.strerror}. Check its path.") from None
+
+
+def lines(processes: Collection[Process]) -> Iterator[list[str]]:
+    """The lines that have come, several times a second, even when there are none."""
+    with selectors.DefaultSelector() as selector:
+        for process in processes:
+            assert process.stdout
+            selector.register(process.stdout, selectors.EVENT_READ, (process, bytearray()))
+        while True:
+            batch: list[str] = []
+            for key, _ in selector.select(timeout=0.1):
+                process, unread = key.data
+                data = os.read(key.fd, 1 << 20)
+                if not data:
+                    selector.unregister(key.fileobj)
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(0.1)
+                unread += data or b"\n" * bool(unread)
+                *whole, unread[:] = unread.split(b"\n")
+                batch += [line.decode(errors="replace") for line in whole]
+            yield batch
+
+
+def stop(processes: Collection[Process]) -> None:
+    """End the processes and their children: politely, and then not."""
+    for how in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, how)
+                os.killpg(process.pid, signal.SIGCONT)
+        # A process that is stuck in a driver cannot be killed, so this wait too has an end.
+        deadline = time.monotonic() + 3
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+    for process in processes:
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            pipe.close()
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed (signal {-status}, {signal.strsignal(-status)})".replace(", Killed", "")
+
+
+def last_line(log: Path) -> str:
+    """The last thing that a process said."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 4096))
+        return file.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]
+    return ""

@@ -1,0 +1,166 @@
+"""The rank's side of a launch. It needs nothing but Python and what the worker imports."""
+
+import faulthandler
+import json
+import linecache
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rackbook.errors import describe
+from rackbook.launch import hardware
+from rackbook.launch.protocol import Task, encode
+from rackbook.record.folder import Folder, explained
+from rackbook.record.provenance import hostname, tuning_variables
+from rackbook.record.result import plain
+
+if TYPE_CHECKING:
+    import torch
+
+_HEARTBEAT_S = 2
+
+
+def _variable(*names: str, default: int) -> int:
+    return next((int(os.environ[name]) for name in names if name in os.environ), default)
+
+
+class Rank:
+    """A worker's first argument: who it is, and where its samples go."""
+
+    def __init__(self, task: Task) -> None:
+        self.index = _variable("RANK", "SLURM_PROCID", default=0)
+        self.local_index = _variable("LOCAL_RANK", "SLURM_LOCALID", default=0)
+        self.world_size = _variable("WORLD_SIZE", "SLURM_NTASKS", default=1)
+        self.per_node = _variable("LOCAL_WORLD_SIZE", default=task.ranks_per_node)
+        self.host = hostname()
+        self.launch = task.launch
+        self.seed = task.seed
+        self._task = task
+        self._recorded = 0
+        self._events = os.dup(1)
+        self._sending = threading.Lock()
+
+    @property
+    def device(self) -> "torch.device":
+        """This rank's GPU, chosen by its local index, or the CPU."""
+        import torch
+
+        return torch.device(f"cuda:{self.local_index}" if self._task.device == "cuda" else "cpu")
+
+    def join(self) -> None:
+        """Form torch.distributed's world group: NCCL on GPUs, and Gloo on CPUs."""
+        import torch.distributed as dist
+
+        self.progress("the first meeting of the ranks")
+        cuda = self.device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            rank=self.index,
+            world_size=self.world_size,
+            device_id=self.device if cuda else None,
+            # The notebook's deadline must come first, since only it can say who hangs.
+            timeout=timedelta(seconds=2 * self._task.timeout + 60),
+        )
+
+    def time(self, call: Callable[[], object], iterations: int = 20, warmup: int = 5) -> float:
+        """The mean time of `call` in microseconds, run back to back on this rank's device."""
+        from rackbook.timing import time_calls
+
+        for _ in range(warmup):
+            call()
+        return time_calls([call] * iterations, self.device).time_us
+
+    def progress(self, doing: str, done: float | None = None) -> None:
+        """Say what comes next, and what share of the work is done. This restarts the timeout."""
+        self._send(kind="progress", doing=doing[:200], done=done)
+
+    def record(self, **sample: Any) -> None:
+        """Keep one row of samples, whatever happens later. Call it outside the timed region."""
+        row = {"launch": self.launch, "rank": self.index, "host": self.host, **sample}
+        path = self._task.samples_of(Folder(Path(self._task.folder)).samples, self.index)
+        with explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a") as samples:
+                samples.write(json.dumps(row, default=plain) + "\n")
+        self._recorded += 1
+        self._send(kind="progress")
+
+    def _send(self, **event: Any) -> None:
+        with self._sending:
+            for line in encode(self.index, event):
+                os.write(self._events, line)
+
+    def _beat(self) -> None:
+        """Tell a frozen rank from those that wait for it, and end when nobody listens."""
+        try:
+            while True:
+                self._send(kind="alive")
+                time.sleep(_HEARTBEAT_S)
+        except OSError:
+            os._exit(1)
+
+    def _log_to_file(self) -> None:
+        """Keep the original output for events: NCCL alone can write megabytes."""
+        path = Folder(Path(self._task.folder)).rank_log(self.index)
+        with explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a") as log:
+                log.write(f"== {self._task.worker}, launch {self.launch}, on {self.host}\n")
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+        faulthandler.enable()
+
+    def _describe(self) -> dict[str, Any]:
+        gpu = None
+        if self._task.device == "cuda":
+            import torch
+
+            torch.cuda.set_device(self.device)
+            gpu = hardware.gpu(self.local_index)
+        return {"host": self.host, "cpus": hardware.cpu_list(), "gpu": gpu}
+
+    def _work(self) -> None:
+        self._log_to_file()
+        worker = _load(self._task)
+        self._send(kind="ready", about=self._describe(), variables=tuning_variables())
+        returned = worker(self, **self._task.arguments)
+        self._send(kind="done", samples=self._recorded, returned=plain(returned))
+
+
+def _load(task: Task) -> Any:
+    if task.source is None:
+        module, _, name = task.worker.partition(":")
+        return getattr(import_module(module), name)
+    scope = {"__name__": "worker"}
+    linecache.cache["<notebook>"] = (0, None, task.source.splitlines(True), "<notebook>")
+    exec(compile(task.source, "<notebook>", "exec"), scope)
+    return scope[task.worker]
+
+
+def main(argument: str) -> None:
+    task = Task(**json.loads(argument))
+    # A container's own variables override the job's, so they are set here, before torch loads.
+    os.environ.update(task.env)
+    rank = Rank(task)
+    threading.Thread(target=rank._beat, daemon=True).start()
+    try:
+        rank._work()
+    except Exception as error:
+        message = describe(type(error).__name__, str(error))
+        if isinstance(error, NameError) and task.source:
+            message += ". A worker sees nothing of the notebook: import inside it, and pass values"
+        rank._send(kind="error", message=message)
+        try:
+            traceback.print_exc()
+            sys.stdout.flush()
+        finally:
+            os._exit(1)  # tearing down a broken process group can hang
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()

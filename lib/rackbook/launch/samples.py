@@ -1,0 +1,78 @@
+"""Gathering what the ranks wrote into one table."""
+
+import json
+import shutil
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.json
+
+from rackbook.errors import Error
+from rackbook.files import natural
+from rackbook.prose import listing
+from rackbook.record import tables
+from rackbook.record.folder import Folder
+from rackbook.record.secrets import Secrets
+
+_LAG_S = 90  # NFS remembers for up to a minute that a file was absent
+_BLOCK_BYTES = 8 << 20
+
+
+def wait_for(expected: Mapping[Path, int]) -> None:
+    """Wait until each file shows as many samples as its rank says it wrote."""
+    deadline = time.monotonic() + _LAG_S
+    while expected := {p: n for p, n in expected.items() if _whole_lines(p).count(b"\n") < n}:
+        if time.monotonic() > deadline:
+            raise Error(
+                f"the ranks wrote samples that never appeared here: {listing(expected, 3)}. "
+                "The run folder must be on a file system that every node shares; set --out."
+            )
+        time.sleep(0.5)
+
+
+def keep(folder: Folder, name: str, complete: Collection[int], secrets: Secrets) -> pd.DataFrame:
+    """Move the ranks' files into the table `name`. `complete` has the launches that finished."""
+    parts = [_parse(block) for block in _blocks(folder.samples / name)]
+    if not parts:
+        return pd.DataFrame(columns=["launch", "rank", "host", "complete"])
+    samples = pa.concat_tables(parts, promote_options="permissive").to_pandas()
+    del parts
+    samples["complete"] = samples["launch"].isin(complete)
+    tables.save(folder, name, samples, secrets)
+    shutil.rmtree(folder.samples / name, ignore_errors=True)
+    with suppress(OSError):
+        folder.samples.rmdir()
+    return samples
+
+
+def _whole_lines(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return b""
+    return data[: data.rfind(b"\n") + 1]  # a rank that was killed can leave half a line
+
+
+def _blocks(folder: Path) -> Iterator[bytes]:
+    block = bytearray()
+    for path in sorted(folder.glob("*.jsonl"), key=natural):
+        block += _whole_lines(path)
+        if len(block) > _BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+    if block:
+        yield bytes(block)
+
+
+def _parse(block: bytes) -> pa.Table:
+    try:
+        options = pyarrow.json.ReadOptions(block_size=len(block))
+        return pyarrow.json.read_json(pa.BufferReader(block), options)
+    except pa.ArrowInvalid:  # a column holds both numbers and text, so all of it becomes text
+        rows = pd.DataFrame(map(json.loads, block.splitlines()))
+        mixed = {name: "string" for name, kind in rows.dtypes.items() if kind == "object"}
+        return pa.Table.from_pandas(rows.astype(mixed))

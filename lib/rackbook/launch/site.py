@@ -1,0 +1,124 @@
+"""A site's settings, typed once in `rackbook.toml`."""
+
+import os
+import re
+import shlex
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from rackbook import files
+from rackbook.errors import UsageError
+from rackbook.launch.job import Nodes, Variables
+from rackbook.prose import suggest
+from rackbook.record.provenance import CHECKOUT
+from rackbook.spec import FieldError, between, convert_fields, kinds
+
+VARIABLE = "RACKBOOK_CONFIG"
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    """A list of arguments, or one string that is split as a shell would."""
+    try:
+        words = shlex.split(value) if isinstance(value, str) else list(map(str, value))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f'{error}. Write a list, such as ["a", "b"].') from None
+    return tuple(map(_one_line, words))
+
+
+def _one_line(value: Any) -> str:
+    if isinstance(value, list | dict) or re.search(r"[\n\r\0]", str(value)):
+        raise UsageError(f"{value!r} must be one line of text.")
+    return str(value)
+
+
+Words = Annotated[tuple[str, ...], _words]
+Line = Annotated[str, _one_line]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    partition: Line | None = None
+    account: Line | None = None
+    time: Line | None = None
+    nodelist: Line | None = None
+    nodes: Nodes | None = None
+    gpus_per_node: Annotated[int, between(0, 64)] | None = None
+    exclusive: bool = True
+    """Whole nodes, since a neighbour's traffic would be in the numbers."""
+    sbatch: Words = ()
+    """Further options for the job."""
+    modules: Words = ()
+    """Loaded in the batch script."""
+    env: Variables = field(default_factory=dict)
+    """Variables for the ranks. A notebook's `env` overrides them."""
+    python: Line | None = None
+    """The ranks' interpreter."""
+    container: Line | None = None
+    """An image for Pyxis."""
+    mounts: Words = ()
+    """What Pyxis mounts, besides rackbook, the run folder and the working directory."""
+    prefix: Words = ()
+    """A command that the ranks run under, such as `apptainer exec --nv image.sif`."""
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+
+    def overridden(self, sbatch: Sequence[str] = (), **options: str | None) -> "Site":
+        """These settings under those of the command line."""
+        # `--comment=a b` is one word, and `-C gpu` is two.
+        words = [w for arg in sbatch for w in ([arg] if re.match(r"--\S+=", arg) else _words(arg))]
+        given: dict[str, Any] = {name: value for name, value in options.items() if value}
+        return replace(self, sbatch=(*self.sbatch, *words), **given)
+
+    def job_options(self, nodes: int | None) -> list[str]:
+        """The options that sbatch and salloc share."""
+        options = {
+            "nodes": nodes or self.nodes or (None if self.nodelist else 1),
+            "gpus-per-node": self.gpus_per_node,
+            "partition": self.partition,
+            "account": self.account,
+            "time": self.time,
+            "nodelist": self.nodelist,
+        }
+        own = {word.partition("=")[0] for word in self.sbatch}
+        whole = self.exclusive and not own & {"--oversubscribe", "-s"}
+        return [
+            *(f"--{name}={value}" for name, value in options.items() if value),
+            # --exclusive gives every CPU of a node, and leaves its memory at the site's default.
+            *(["--exclusive"] if whole else []),
+            *(["--mem=0"] if whole and not any(word.startswith("--mem") for word in own) else []),
+            "--no-kill",  # the job outlives a failed node, and can say which one it was
+            *self.sbatch,
+        ]
+
+
+def find() -> Path | None:
+    if named := os.environ.get(VARIABLE):
+        return Path(named)
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+    paths = (Path(folder, "rackbook.toml") for folder in (Path.cwd(), CHECKOUT, home) if folder)
+    return next(filter(os.path.isfile, paths), None)
+
+
+def read() -> Site:
+    """The site's settings, or the defaults where it has none."""
+    if (path := find()) is None:
+        return Site()
+    try:
+        text = files.read_typed(path)
+        typed = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'{path}: {error}. A setting reads like: partition = "gpu"') from None
+    settings = {key.lower().replace("-", "_"): value for key, value in typed.items()}
+    try:
+        for key in settings.keys() - kinds(Site):
+            raise FieldError(key, f"there is no such setting. {suggest(key, kinds(Site))}")
+        return Site(**settings)
+    except FieldError as error:
+        key = re.escape(error.field).replace("_", "[-_]")
+        match = re.search(rf"^[ \t\[]*{key}\b", text, re.I | re.M)
+        line = f", line {text.count(chr(10), 0, match.start()) + 1}" if match else ""
+        raise UsageError(f"{path}{line}: {error}") from None

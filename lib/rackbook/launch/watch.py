@@ -1,0 +1,199 @@
+"""Following the ranks of one launch, and naming the one at fault when it goes wrong."""
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from rackbook.errors import Error
+from rackbook.launch import processes
+from rackbook.launch.processes import Process
+from rackbook.launch.protocol import Decoder
+from rackbook.prose import listing
+from rackbook.record.folder import Folder
+
+START_UP_S = 900  # pulling an image, and hundreds of ranks importing torch from a shared disk
+_SILENT_S = 6  # three heartbeats
+_SETTLE_S = 0.5  # the first death brings others, and the order in which we hear of them is chance
+_EXIT_S = 15
+_LOST = "was lost with its node"
+
+_SRUN_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
+_SRUN_NODE = re.compile(r"srun: error: Node failure on (\S+)")
+
+
+class RankError(Error):
+    """A launch went wrong, through the ranks or nodes in `subjects` where those are known."""
+
+    def __init__(self, message: str, subjects: Sequence[object] = ()) -> None:
+        super().__init__(message)
+        self.subjects = subjects
+
+
+@dataclass
+class RankState:
+    index: int
+    host: str
+    heard: float | None = None  # when, last
+    about: dict[str, Any] | None = None  # given once its imports are done
+    variables: dict[str, str] = field(default_factory=dict)
+    steps: int = 0
+    doing: str = "start-up"
+    done: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None  # an exception that it reported
+    death: str | None = None  # how its process ended
+
+    def __str__(self) -> str:
+        return f"rank {self.index} on {self.host}"
+
+
+@dataclass
+class Watch:
+    ranks: list[RankState]
+    folder: Folder
+    timeout: float
+    on_progress: Callable[[str, float], None]
+    on_ready: Callable[[list[RankState]], None]
+
+    def __post_init__(self) -> None:
+        self._decoder = Decoder()
+        self._progressed = time.monotonic()
+        self._starting = len(self.ranks)
+        self._broken: float | None = None  # since when
+        self._said = ""  # the last words of the launcher itself
+
+    def follow(self, started: Mapping[Process, int | None]) -> None:
+        """Return when every rank is done. `started` gives each process's rank, or None for srun."""
+        try:
+            for rank in started.values():
+                if rank is not None:  # a local process owes its first heartbeat at once
+                    self.ranks[rank].heard = time.monotonic()
+            checked = 0.0
+            for batch in processes.lines(started):
+                for line in batch:
+                    self._hear(line)
+                if not batch or time.monotonic() - checked > 0.2:
+                    if self._is_over(started):
+                        return
+                    checked = time.monotonic()
+        finally:
+            processes.stop(started)
+
+    def _hear(self, line: str) -> None:
+        decoded = self._decoder.feed(line)
+        if decoded is None or decoded[0] >= len(self.ranks):
+            self._hear_launcher(line)
+            return
+        rank, event = self.ranks[decoded[0]], decoded[1]
+        rank.heard = time.monotonic()
+        match event.get("kind"):
+            case "ready":
+                rank.about, rank.variables = event["about"], event["variables"]
+                rank.doing = "its work"
+                self._starting -= 1
+                if not self._starting:
+                    self.on_ready(self.ranks)
+            case "progress":
+                rank.steps += 1
+                rank.doing = event.get("doing", rank.doing)
+                if rank.index == 0 and event.get("done") is not None:
+                    self.on_progress(rank.doing, event["done"])
+            case "done":
+                rank.done = event
+            case "error":
+                rank.error = event["message"]
+            case _:
+                return
+        self._progressed = rank.heard
+
+    def _hear_launcher(self, line: str) -> None:
+        with suppress(OSError), self.folder.launcher_log.open("a") as log:
+            print(line, file=log)
+        if match := _SRUN_NODE.search(line):
+            for rank in self.ranks:
+                if rank.host == match[1]:
+                    rank.death = _LOST
+        elif match := _SRUN_TASKS.search(line):
+            how = match[2].replace("Exited with exit code", "exited with status")
+            how = how if how.startswith("exited") else f"was killed ({how})"
+            for span in match[1].split(","):
+                first, _, last = span.partition("-")
+                for rank in self.ranks[int(first) : int(last or first) + 1]:
+                    rank.death = rank.death or how
+        elif line.strip():
+            self._said = line.strip()[:300]
+
+    def _is_over(self, started: Mapping[Process, int | None]) -> bool:
+        now = time.monotonic()
+        ended = {process: at for process, at in started.items() if process.poll() is not None}
+        for process, index in ended.items():
+            if index is not None:
+                self.ranks[index].death = processes.describe_exit(process.returncode)
+        working = [rank for rank in self.ranks if not rank.done]
+        if not working:
+            return len(ended) == len(started) or now - self._progressed > _EXIT_S
+        if None in ended.values() or any(rank.error or rank.death for rank in working):
+            self._broken = self._broken or now
+            # The others notice a dead node long before Slurm does, so let each be heard once.
+            unheard = [
+                rank
+                for rank in working
+                if rank.about
+                and not (rank.error or rank.death)
+                and (rank.heard or 0) < self._broken
+            ]
+            known = any(rank.death and not rank.error for rank in working) or None in ended.values()
+            if now - self._broken > (_SILENT_S if unheard and not known else _SETTLE_S):
+                for rank in () if known else unheard:
+                    rank.death = "fell silent, perhaps with its node,"
+                raise self._failure(working)
+        else:
+            self._broken = None  # its last event was still in the pipe when it exited
+            if now - self._progressed > self.timeout:
+                self._check_for_hang(working, now)
+        return False
+
+    def _failure(self, working: list[RankState]) -> RankError:
+        lost = [rank for rank in working if rank.death == _LOST]
+        # A rank that died without a word is the cause; its peers only report losing it.
+        mute = [rank for rank in working if rank.death and not rank.error]
+        failed = sorted((rank for rank in working if rank.error), key=lambda r: r.heard or 0)
+        if not (culprits := lost or mute or failed):
+            log = self.folder.launcher_log
+            return RankError(f"the launcher ended before the ranks had: {self._said}. See {log}")
+        rank = culprits[0]
+        log = self.folder.rank_log(rank.index)
+        if rank.error and not lost:
+            text = f"{rank} failed during {rank.doing}: {rank.error.rstrip('.')}."
+        else:
+            text = f"{rank} {rank.death} during {rank.doing}."
+            if rank.about is None and (words := self._said or processes.last_line(log)):
+                text += f" Last words: {words}"
+        log = log if log.exists() else self.folder.launcher_log
+        return RankError(f"{text} Its log: {log}", [rank.host, rank.index])
+
+    def _check_for_hang(self, working: list[RankState], now: float) -> None:
+        # An import can hold the interpreter, and with it the heartbeat, for a long while.
+        patience = max(self.timeout, 5 * _SILENT_S) if self._starting else _SILENT_S
+        silence = [(rank, now - rank.heard) for rank in working if rank.heard]
+        if culprits := [rank for rank, seconds in silence if seconds > patience]:
+            verb = "froze"
+        elif self._starting:
+            if now - self._progressed < max(START_UP_S, self.timeout):
+                return
+            culprits, verb = [rank for rank in working if rank.about is None], "hung"
+        elif any(seconds > _SILENT_S / 2 for _, seconds in silence):
+            return  # a moment more will show whether it is frozen
+        else:
+            fewest = min(rank.steps for rank in working)
+            culprits, verb = [rank for rank in working if rank.steps == fewest], "hung"
+        first = culprits[0]
+        everyone = len(culprits) == len(self.ranks) > 1
+        raise RankError(
+            f"{'every rank' if everyone else listing(culprits, 4)} {verb} during {first.doing}: "
+            f"no progress for {now - self._progressed:.0f} s. If that step is merely slow, raise "
+            f"`timeout`. Its log: {self.folder.rank_log(first.index)}",
+            [] if everyone else [*dict.fromkeys(r.host for r in culprits), first.index],
+        )

@@ -1,0 +1,56 @@
+"""Timing calls on a CPU or a GPU. This runs on a rank."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+Call = Callable[[], object]
+
+# CUDA blocks the host once its launch queue is full, so launch cost is read off the first calls.
+_FIRST_CALLS = 16
+
+
+class Timing(NamedTuple):
+    time_us: float  # the mean time of one call
+    host_us: float  # what the calling thread spent on launching it
+
+
+def time_calls(calls: Sequence[Call], device: torch.device, *, graph: bool = False) -> Timing:
+    """Run the calls back to back, and wait once, at the end."""
+    if device.type != "cuda":
+        host, start = time.thread_time(), time.perf_counter()
+        for call in calls:
+            call()
+        seconds, host = time.perf_counter() - start, time.thread_time() - host
+        return Timing(seconds / len(calls) * 1e6, host / len(calls) * 1e6)
+    if graph:
+        replay = _capture(calls).replay
+        # The first replay uploads the graph. For a collective it also lines the ranks up again.
+        replay()
+        whole = time_calls([replay], device)
+        return Timing(whole.time_us / len(calls), whole.host_us / len(calls))
+
+    first, rest = calls[:_FIRST_CALLS], calls[_FIRST_CALLS:]
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    begin.record()
+    start = time.perf_counter()
+    for call in first:
+        call()
+    host = time.perf_counter() - start
+    for call in rest:
+        call()
+    end.record()
+    end.synchronize()
+    return Timing(begin.elapsed_time(end) * 1e3 / len(calls), host / len(first) * 1e6)
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # NCCL's watchdog thread calls CUDA meanwhile, which the default mode takes for an error.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for call in calls:
+            call()
+    return graph
