@@ -1,0 +1,1 @@
+"""HTML pages, and the figures and tables that a notebook shows."""

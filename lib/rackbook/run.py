@@ -1,0 +1,250 @@
+"""The calls that a notebook makes: start a run, launch a worker, save a table, add a finding."""
+
+import atexit
+import dataclasses
+import inspect
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import pandas as pd
+
+from rackbook import parameters as cells
+from rackbook import spec
+from rackbook.errors import Error, UsageError, describe
+from rackbook.launch import processes, samples, slurm
+from rackbook.launch.cluster import Cluster
+from rackbook.launch.job import Job
+from rackbook.launch.protocol import Task
+from rackbook.launch.watch import RankError
+from rackbook.progress import Progress, has_audience
+from rackbook.record import provenance, tables
+from rackbook.record.folder import FOLDER_VARIABLE, RunFolder, safe_name
+from rackbook.record.result import Finding, Result, Status, load, plain
+from rackbook.record.secrets import Secrets
+from rackbook.report.display import Findings
+
+T = TypeVar("T")
+
+# Taken out of the environment, so that a notebook started from this one gets its own folder.
+_GIVEN_FOLDER = os.environ.pop(FOLDER_VARIABLE, None)
+_current: "Run | None" = None
+
+
+def start(name: str, **parameters: Any) -> "Run":
+    """Begin a run of the notebook `name`.
+
+    Its parameters are those of the parameters cell, plus any given here. Under `rackbook run` the
+    results go into the folder that it made; anywhere else into a new one under `outputs/`.
+    """
+    global _current
+    if _current:
+        _current._close()
+    slurm.refuse_several_tasks()
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    scope = shell.user_ns if shell else {}
+    if _GIVEN_FOLDER:
+        result = load(_GIVEN_FOLDER)
+        names = list(result.parameters)
+    else:
+        result = Result(RunFolder.new().notebook(safe_name(name)), name)
+        declared = cells.in_kernel(shell.history_manager.input_hist_parsed if shell else [])
+        names = list(declared)
+        for key, parameter in declared.items():  # plain papermill leaves `true` and `1,8` as text
+            if isinstance(scope.get(key), str) and key not in spec.kinds(Job):
+                scope[key] = spec.convert_field(key, scope[key], parameter.kind)
+    result.parameters |= plain({key: scope[key] for key in names if key in scope} | parameters)
+    _current = Run(result, shell)
+    return _current
+
+
+class Run:
+    """One run of a notebook. Whatever is saved or found is on disk at once."""
+
+    def __init__(self, result: Result, shell: Any) -> None:
+        self._result, self._shell = result, shell
+        self._job = spec.build(Job, result.parameters)
+        self._cluster: Cluster | None = None
+        self._failure: tuple[Status, str] | None = None
+        self._stopping = self._closed = False
+        self._secrets = Secrets(result.parameters)
+        if not _GIVEN_FOLDER:
+            result.folder.create()
+            result.environment |= provenance.driver()
+        self.spec(Job)
+        atexit.register(self._close)
+        if shell:
+            shell.events.register("post_run_cell", self._after_cell)
+        self._attended = has_audience()
+        if shell and not self._attended:
+            # Slurm ends a job with SIGTERM, and plain papermill dies of it without telling us.
+            signal.signal(signal.SIGTERM, self._on_stop)
+            if not _GIVEN_FOLDER:
+                processes.die_with_parent(signal.SIGTERM)
+
+    @property
+    def folder(self) -> Path:
+        return self._result.folder.path
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """Versions and tuning variables, and after a launch the nodes and ranks."""
+        return self._result.environment
+
+    def spec(self, kind: type[T]) -> T:
+        """A dataclass filled from the parameters that are its fields."""
+        built = spec.build(kind, self._result.parameters)
+        fields = self._result.parameters.keys() & spec.kinds(kind)
+        self._result.parameters |= plain({name: getattr(built, name) for name in fields})
+        self._result.save()
+        return built
+
+    def launch(
+        self,
+        worker: Callable[..., object] | str,
+        arguments: Any = None,
+        *,
+        env: Mapping[str, str] | None = None,
+    ) -> pd.DataFrame:
+        """Run `worker(rank, **arguments)` on every rank, `launches` times, and return its samples.
+
+        `worker` is a function that imports what it needs, or `"module:function"`. `arguments` is
+        a dict or a dataclass of JSON values. When a rank fails, the run has failed, and the
+        samples so far come back with `complete` false so that the notebook can still show them.
+        """
+        if dataclasses.is_dataclass(arguments):
+            arguments = vars(arguments)
+        names = ("samples" if number == 1 else f"samples_{number}" for number in count(1))
+        taken = {*self._result.tables, *(p.name for p in self._result.folder.samples.glob("*"))}
+        task = Task(
+            worker=worker if isinstance(worker, str) else worker.__name__,
+            source=None if isinstance(worker, str) else _source(worker),
+            arguments=plain(arguments or {}),
+            folder=str(self.folder.resolve()),
+            table=next(name for name in names if name not in taken),
+            env=dict(env or {}),
+        )
+        complete: list[int] = []
+
+        def launch_all(cluster: Cluster, progress: Progress) -> None:
+            for launch in range(self._job.launches):
+                part = progress.part(launch, self._job.launches)
+                cluster.launch(dataclasses.replace(task, launch=launch), part)
+                complete.append(launch)
+
+        try:
+            self._measure(launch_all)
+        finally:
+            kept = samples.keep(self._result.folder, task.table, complete, self._secrets)
+        if kept.empty:
+            self._raise_failure()
+        return kept
+
+    def save(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
+        """Keep a table as `tables/<name>.parquet` and `.csv`, and give it back."""
+        tables.save(self._result.folder, name, table, self._secrets)
+        return table
+
+    def add(self, *findings: Finding) -> None:
+        self._result.add(*findings)
+        self._result.save()
+
+    def skip(self, reason: str) -> NoReturn:
+        """End the notebook as `skipped`: what it needs is not here, and `reason` says what."""
+        self._fail("skipped", reason)
+        raise Error(f"skipped: {reason}")
+
+    def finish(self) -> Findings:
+        """End the run and show its findings. It raises where a launch failed."""
+        self._close(finished=True)
+        if self._failure and not _GIVEN_FOLDER:
+            self._raise_failure()
+        return Findings(self._result)
+
+    def _measure(self, work: Callable[[Cluster, Progress], None]) -> None:
+        """Do work on the nodes. If it ends early, note why and let the notebook show the rest."""
+        if self._closed:
+            raise UsageError("this run has ended. Run the cell with rackbook.start again.")
+        self._raise_failure()
+        try:
+            self._cluster = self._cluster or Cluster(self._job, self._result)
+            with Progress(self._result.notebook) as progress:
+                work(self._cluster, progress)
+        except KeyboardInterrupt:
+            self._release()
+            if not _GIVEN_FOLDER:
+                raise
+            self._fail("interrupted", "interrupted while measuring.")
+        except Error as error:
+            self._release()
+            if isinstance(error, RankError):
+                self._result.add(Finding("problem", "launch-failed", str(error), error.subjects))
+            self._fail("failed", str(error))
+        finally:
+            self._secrets.hide_in_logs(self._result.folder)
+
+    def _on_stop(self, *_: object) -> None:
+        # Slurm and the runner may both tell us, and the second must not break the tidying up.
+        if not self._stopping and not self._closed:
+            self._stopping = True
+            self._fail("interrupted", "interrupted by a signal.")
+            raise KeyboardInterrupt
+
+    def _fail(self, status: Status, cause: str) -> None:
+        self._failure = self._failure or (status, cause)
+        self._result.end(*self._failure)
+        with suppress(Error):  # a full disk must not hide the first cause
+            self._result.save()
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise Error(self._failure[1])
+
+    def _after_cell(self, cell: Any) -> None:
+        error = cell and (cell.error_before_exec or cell.error_in_exec)
+        if self._failure or _GIVEN_FOLDER:  # the runner sees a cell fail, and a kernel too
+            return
+        if isinstance(error, KeyboardInterrupt):
+            self._result.end("interrupted", "interrupted while a cell was running.")
+        elif error:
+            self._result.end("failed", describe(type(error).__name__, str(error)))
+        elif self._result.status != "running":  # the cell was mended and run again
+            self._result.status, self._result.error, self._result.finished = "running", None, None
+        self._result.save()
+
+    def _release(self) -> None:
+        if self._cluster:
+            self._cluster.launcher.close()
+            self._cluster = None
+
+    def _close(self, *, finished: bool = False) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._release()
+        atexit.unregister(self._close)
+        if self._shell:
+            self._shell.events.unregister("post_run_cell", self._after_cell)
+        if not _GIVEN_FOLDER and self._result.status == "running":
+            if finished or not self._attended:  # papermill runs every cell, or one has failed
+                self._result.end("passed")
+            else:
+                self._result.end("interrupted", "the notebook was left before run.finish().")
+            self._result.save()
+
+
+def _source(worker: Callable[..., object]) -> str:
+    try:
+        source = textwrap.dedent(inspect.getsource(worker))
+    except (OSError, TypeError):
+        source = ""
+    if not source.startswith("def "):
+        raise UsageError("a worker is a plain `def` function, or 'module:function'.")
+    return f"from __future__ import annotations\n{source}"
