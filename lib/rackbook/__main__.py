@@ -1,0 +1,3 @@
+from rackbook.cli import main
+
+main()

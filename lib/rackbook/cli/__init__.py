@@ -1,0 +1,20 @@
+"""The `rackbook` command: arguments in, text out."""
+
+import sys
+
+import click
+
+from rackbook.errors import Error, UsageError
+
+
+def main() -> None:
+    # jsonschema, which nbformat loads, takes this up if JupyterLab installed it, and building its
+    # grammar costs 2.5 s. It checks only the `iri` format, which notebooks do not use.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+    from rackbook.cli.commands import rackbook
+
+    try:
+        rackbook(prog_name="rackbook")
+    except Error as error:
+        click.echo(f"rackbook: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,76 @@
+"""What the commands print."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable
+from contextlib import suppress
+
+import click
+
+from rackbook.record.result import Finding, Result, label
+from rackbook.record.secrets import Secrets
+from rackbook.report.display import printable
+from rackbook.suite.catalog import Notebook
+from rackbook.suite.plan import Plan
+
+_COLOURS = {"passed": "green", "failed": "red", "problem": "red", "info": "blue"}
+
+
+def line(text: str = "") -> None:
+    with suppress(OSError):  # a reader that went away must not cost the reports
+        click.echo(text)
+
+
+def _paragraph(head: str, text: str, colour: str | None = None) -> None:
+    """Text that hangs beside its head on a terminal. In a log it stays on one line, for grep."""
+    lines = [printable(text)]
+    if sys.stdout.isatty():
+        width = max(30, min(120, shutil.get_terminal_size().columns) - len(head) - 1)
+        lines = textwrap.wrap(lines[0], width, break_long_words=False, break_on_hyphens=False)
+    line((click.style(head, fg=colour) + f"\n{' ' * len(head)}".join(lines)).rstrip())
+
+
+def findings(found: Iterable[Finding]) -> None:
+    for finding in found:
+        _paragraph(f"  {finding.level:<8} ", finding.text, _COLOURS.get(finding.level, "yellow"))
+
+
+def result(shown: Result) -> None:
+    status = click.style(shown.status, fg=_COLOURS.get(shown.status, "yellow"), bold=True)
+    took = f" in {shown.seconds:.0f} s" if shown.status == "passed" and shown.seconds else ""
+    problem = ", and found a problem" if shown.status == "passed" and shown.has_problem else ""
+    line(f"{shown.folder.path.name}: {status}{took}{problem}")
+    if shown.error:
+        _paragraph("  cause    ", shown.error, "red")
+    # A sweep would repeat its plain findings for every point.
+    repeated = "info" if shown.point else None
+    findings(f for f in shown.findings if f.text != shown.error and f.level != repeated)
+
+
+def reports(plan: Plan) -> None:
+    """The page to open comes last."""
+    written = [folder.report for folder in plan.run.notebooks() if folder.report.exists()]
+    if len(written) == 1:
+        line(f"Index:  {plan.run.index.resolve()}")
+    line(f"Report: {(written[0] if len(written) == 1 else plan.run.index).resolve()}")
+
+
+def notebook(shown: Notebook) -> None:
+    line(f"{click.style(shown.name, bold=True)}: {shown.question}")
+    defaults = {name: f"{name}={label(name, p.default)}" for name, p in shown.parameters.items()}
+    width = min(30, max(map(len, defaults.values()), default=0))
+    for name, parameter in shown.parameters.items():
+        _paragraph(f"  {defaults[name]:<{width}}  ", parameter.help)
+    for name, values in shown.presets.items():
+        changes = " ".join(f"{key}={label(key, value)}" for key, value in values.items())
+        _paragraph(f"  preset {name}: ", changes or "the defaults above")
+    line()
+
+
+def dry_run(plan: Plan) -> None:
+    for point in plan.points:
+        line(f"{point.name}: {point.notebook}")
+        for name, value in Secrets(point.parameters).hide(point.parameters).items():
+            line(f"  {'*' if name in point.given else ' '} {name} = {label(name, value)}")
+    line(f"Nothing was run. Values with a * are set; results would go to {plan.run.path}.")

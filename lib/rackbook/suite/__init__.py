@@ -1,0 +1,1 @@
+"""Running notebooks: their parameters, sweeps, papermill and batch jobs."""

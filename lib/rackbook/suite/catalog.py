@@ -1,0 +1,85 @@
+"""The notebooks that there are, and what each takes. Nothing here starts a kernel."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from rackbook import spec
+from rackbook.errors import UsageError
+from rackbook.launch.job import Job
+from rackbook.parameters import Parameter, declared
+from rackbook.prose import squash, suggest
+from rackbook.record.provenance import CHECKOUT, PACKAGE
+
+FOLDER = (CHECKOUT or PACKAGE) / "notebooks"
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    question: str
+    parameters: dict[str, Parameter]
+    presets: dict[str, dict[str, Any]]
+    specs: list[type]  # dataclasses that check its parameters
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+
+def read(path: Path) -> Notebook:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        cells = [cell | {"source": "".join(cell["source"])} for cell in document["cells"]]
+        tagged = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+        parameters = declared(tagged[0]["source"]) if tagged else {}
+        settings = document["metadata"].get("rackbook", {})
+        specs = [_import(name) for name in settings.get("specs", [])]
+    except SyntaxError as error:
+        raise UsageError(
+            f"{path}: line {error.lineno} of its parameters cell: {error.msg}."
+        ) from None
+    except (ImportError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} cannot be read as a notebook: {error!r}.") from None
+    # In a notebook that never calls us, `device` or `timeout` may mean anything.
+    if any("rackbook" in cell["source"] for cell in cells if cell["cell_type"] == "code"):
+        specs.append(Job)
+    kinds = {name: kind for checker in specs for name, kind in spec.kinds(checker).items()}
+    prose = "\n".join(cell["source"] for cell in cells if cell["cell_type"] == "markdown")
+    title = re.search(r"^# +(.+)", prose, re.M)
+    return Notebook(
+        path,
+        title[1] if title else "",
+        {name: replace(p, kind=kinds.get(name, p.kind)) for name, p in parameters.items()},
+        {"quick": {}, **settings.get("presets", {})},
+        specs,
+    )
+
+
+def _import(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(module), attribute)
+
+
+def select(names: Sequence[str]) -> list[Notebook]:
+    """The notebooks meant by names, paths and `all`, each once."""
+    ours = {path.stem: path for path in sorted(FOLDER.glob("*.ipynb"))}
+    spelled = {squash(name): path for name, path in ours.items()}
+    paths: list[Path] = []
+    for name in names:
+        if name == "all":
+            paths += ours.values()
+        elif name.endswith(".ipynb") and Path(name).is_file():
+            paths.append(Path(name))
+        elif "/" not in name and (path := spelled.get(squash(name.removesuffix(".ipynb")))):
+            paths.append(path)
+        elif Path(f"{name}.ipynb").is_file():
+            paths.append(Path(f"{name}.ipynb"))
+        else:
+            hint = "A parameter is -p KEY=VALUE." if "=" in name else suggest(Path(name).stem, ours)
+            raise UsageError(f"there is no notebook {name!r}. {hint}")
+    return [read(path) for path in dict.fromkeys(path.resolve() for path in paths)]

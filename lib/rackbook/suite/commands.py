@@ -1,0 +1,113 @@
+"""What the commands that start work do. Each gives the plan back, for its outcome to be shown."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from rackbook.errors import Error, UsageError
+from rackbook.launch import slurm
+from rackbook.progress import say
+from rackbook.record.result import Result
+from rackbook.suite import batch, follow, runner
+from rackbook.suite.plan import BatchJob, Plan
+
+Show = Callable[[Result], None]
+
+_LAG_S = 90
+
+
+def run_here(plan: Plan, show: Show) -> None:
+    slurm.refuse_several_tasks()
+    if plan.each_node:
+        plan.refuse_secrets()
+        if not slurm.job_id():
+            raise UsageError("--each-node needs a job's nodes. Add --slurm, or run it in salloc.")
+    _claim(plan)
+    runner.run_points(plan, plan.points, show)
+
+
+def submit(plan: Plan, scripts: dict[str, str]) -> None:
+    slurm.require("sbatch")
+    _claim(plan)
+    for job in plan.jobs:
+        _submit(plan, job, scripts[job.script])
+
+
+def _claim(plan: Plan) -> None:
+    if plan.run.plan.exists() or plan.run.notebooks():
+        earlier = Plan.read(plan.run.path)
+        if follow.is_active(earlier, follow.settle(earlier)):
+            raise UsageError(f"another run is writing {plan.run.path}. Choose another --out.")
+    runner.claim(plan)
+
+
+def _submit(plan: Plan, job: BatchJob, script: str | None = None) -> None:
+    try:
+        batch.submit(plan, job, script)
+        say(f"Submitted Slurm job {job.id}: {' '.join(job.points)}")
+    except Error as error:
+        follow.close(plan, job, "failed", str(error))
+        plan.save()
+
+
+def resume(plan: Plan, show: Show) -> None:
+    """Run what has not passed, in the way that it was first run."""
+    if follow.is_active(plan, follow.settle(plan)):
+        raise UsageError(f"{plan.run.path} is still going. Wait for it, or `rackbook cancel` it.")
+    left = [point for point in plan.points if not plan.has_passed(point)]
+    if gone := [point for point in left if not Path(point.notebook).is_file()]:
+        raise UsageError(f"the notebook of {gone[0].name} is not here. Start it with rackbook run.")
+    replace(plan, points=left).refuse_secrets()
+    if plan.jobs:
+        slurm.require("sbatch")
+    plan.start_over(left)
+    for job in plan.jobs:
+        if any(point.name in job.points for point in left):
+            _submit(plan, job)
+    if not plan.jobs:
+        plan.run = type(plan.run)(plan.run.path.resolve())
+        with suppress(OSError):
+            os.chdir(plan.cwd)
+        runner.run_points(plan, left, show)
+
+
+def run_job(path: Path, script: str, show: Show) -> Plan:
+    """The inside of a batch job. After a requeue, it runs what had not passed."""
+    plan = _read_when_visible(path)
+    job = next(job for job in plan.jobs if job.script == script)
+    plan = replace(plan, points=[point for point in plan.points if point.name in job.points])
+    lost = [r for point in plan.points for r in plan.results(point) if r.status == "running"]
+    for result in lost:
+        from rackbook.suite.execute import conclude
+
+        cause = (
+            f"the job was requeued without warning: {result.environment['host']} may have failed."
+        )
+        say(f"{result.folder.path.name}: {cause}")
+        conclude(result.folder, "failed", cause)
+    left = [point for point in plan.points if not plan.has_passed(point)]
+    plan.start_over(left)
+    runner.run_points(plan, left, show)
+    Plan.read(path).write_index()
+    return plan
+
+
+def run_node(path: Path, name: str) -> None:
+    """One node's part in --each-node."""
+    from rackbook.suite import each_node
+
+    host, plan = each_node.narrow_to_this_node(), _read_when_visible(path)
+    point = each_node.on_node(next(point for point in plan.points if point.name == name), host)
+    runner.run_points(replace(plan, each_node=False), [point], lambda _: None)
+
+
+def _read_when_visible(path: Path) -> Plan:
+    deadline = time.monotonic() + _LAG_S
+    while not (path / "run.json").exists():
+        if time.monotonic() > deadline:
+            raise Error(f"this node cannot see {path}. Put --out on a shared file system.")
+        time.sleep(1)
+    return Plan.read(path)

@@ -1,0 +1,183 @@
+"""Following a run from outside, and closing the results of a job that could not do so itself."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rackbook.errors import Error
+from rackbook.launch import slurm
+from rackbook.launch.processes import last_line
+from rackbook.progress import say
+from rackbook.record.provenance import hostname, output_of
+from rackbook.record.result import Result, Status, load
+from rackbook.suite.plan import BatchJob, Plan
+from rackbook.suite.runner import is_running_here
+
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
+_ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "GONE"}
+# Slurm keeps such a job pending for ever.
+_HOPELESS = {"PartitionNodeLimit", "PartitionTimeLimit", "PartitionConfig", "BadConstraints"}
+_HOPELESS |= {"DependencyNeverSatisfied", "InvalidAccount", "InvalidQOS"}
+_CANCEL_S = 120
+
+
+@dataclass(frozen=True)
+class State:
+    name: str  # Slurm's, or GONE once it has forgotten the job
+    reason: str = ""
+    nodes: str = ""
+
+    @classmethod
+    def of(cls, job: str | None) -> "State":
+        name, reason, nodes = (job and slurm.queued(job, "%T", "%r", "%N")) or ("GONE", "", "")
+        return cls(name, "" if reason == "None" else reason, nodes)
+
+    @property
+    def is_over(self) -> bool:
+        return self.name in _ENDED
+
+    @property
+    def is_hopeless(self) -> bool:
+        per_job = "PerJob" in self.reason and self.reason.startswith(("QOSMax", "AssocMax"))
+        return self.name == "PENDING" and (self.reason in _HOPELESS or per_job)
+
+    def __str__(self) -> str:
+        if self.name == "GONE":
+            return "no longer in the queue"
+        return (
+            self.name
+            + (f" ({self.reason})" if self.reason else "")
+            + (f" on {self.nodes}" if self.nodes else "")
+        )
+
+
+def close(plan: Plan, job: BatchJob, status: Status, cause: str) -> None:
+    """Give each point of an ended job that has no final status this one, and a report."""
+    for point in (point for point in plan.points if point.name in job.points):
+        results = plan.results(point)
+        if any(result.status == "running" for result in results) or not results:
+            from rackbook.suite.execute import begin, conclude
+
+            for result in results or [begin(point, plan.run.notebook(point.name))]:
+                if result.status == "running":
+                    conclude(result.folder, status, cause)
+
+
+def settle(plan: Plan) -> dict[str, State]:
+    """Make the folder say what is true by now, and give the state of each job."""
+    before = plan.statuses()
+    states = {job.id: _settle_job(plan, job) for job in plan.jobs if job.id}
+    for result in (load(folder.path) for folder in plan.run.notebooks()):
+        if result.status == "running" and (cause := _abandoned(result, states)):
+            from rackbook.suite.execute import conclude
+
+            conclude(result.folder, "failed", cause)
+    if plan.statuses() != before:
+        plan.write_index()
+    return states
+
+
+def _settle_job(plan: Plan, job: BatchJob) -> State:
+    state = State.of(job.id)
+    results = [result for p in plan.points if p.name in job.points for result in plan.results(p)]
+    hosts = {result.environment["host"] for result in results if result.status == "running"}
+    cause = None
+    if state.is_hopeless:
+        cause = (
+            f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Hold its "
+            "nodes, GPUs and time against `sinfo`, and ask for less."
+        )
+    elif state.name != "RUNNING" and (down := next(filter(_is_down, hosts), None)):
+        # Slurm would run it again on other nodes, and a pass there would hide this one.
+        cause = f"{down} failed while it ran the notebook of Slurm job {job.id}. Check that node."
+    if cause:
+        output_of("scancel", str(job.id))
+        close(plan, job, "failed", cause)
+        return State("CANCELLED")
+    if state.is_over:
+        stopped = state.name in ("CANCELLED", "TIMEOUT", "PREEMPTED")
+        stopped |= any(result.status == "interrupted" for result in results)
+        said = last_line(plan.run.jobs / job.log)
+        cause = f"Slurm job {job.id} ended before this was done: it is {state}."
+        close(
+            plan,
+            job,
+            "interrupted" if stopped else "failed",
+            cause + (said and f" Its log ends: {said}"),
+        )
+    return state
+
+
+def _is_down(host: str) -> bool:
+    state = output_of("sinfo", "--noheader", f"--nodes={host}", "--format=%T")
+    return "down" in state or "*" in state  # a star marks a node that does not answer
+
+
+def _abandoned(result: Result, states: dict[str, State]) -> str | None:
+    """Why a result that no job of the plan writes will never end, if so."""
+    if (job := result.environment.get("slurm_job")) in states:
+        return None
+    if result.environment.get("host") == hostname():
+        return None if is_running_here(result) else "the process that ran it was killed."
+    if job and (state := State.of(job)).is_over:
+        return f"Slurm job {job} ended before this was done: it is {state}."
+    return None
+
+
+def is_active(plan: Plan, states: dict[str, State]) -> bool:
+    return "running" in plan.statuses().values() or not all(s.is_over for s in states.values())
+
+
+def wait(plan: Plan, deadline: float = float("inf"), tell: Callable[[str], None] = say) -> bool:
+    """Tell each job's state and its log until the run is over. False if the deadline came."""
+    told: dict[str, State] = {}
+    logs = {job.log: _size(plan.run.jobs / job.log) for job in plan.jobs}
+    began = time.monotonic()
+    while time.monotonic() < deadline:
+        try:
+            states = settle(plan)
+        except slurm.NoAnswer as error:  # a busy controller does not end the job
+            tell(str(error))
+            time.sleep(30)
+            continue
+        for job, state in states.items():
+            if told.get(job) != state:
+                tell(f"Slurm job {job}: {state}")
+        told = states
+        for name, read in logs.items():
+            with suppress(OSError), (plan.run.jobs / name).open("rb") as log:
+                log.seek(read)
+                for line in log.read().splitlines(keepends=True):
+                    if line.endswith(b"\n"):
+                        logs[name] += len(line)
+                        tell(line.decode(errors="replace").rstrip())
+        if not is_active(plan, states):
+            return True
+        time.sleep(min(15, 1 + (time.monotonic() - began) / 100))  # go easy on the controller
+    return False
+
+
+def _size(log: Path) -> int:
+    return log.stat().st_size if log.exists() else 0
+
+
+def cancel(plan: Plan) -> None:
+    """Stop a run, wherever it goes on, and wait for its reports."""
+    jobs = [job for job, state in settle(plan).items() if not state.is_over]
+    for result in (load(folder.path) for folder in plan.run.notebooks()):
+        job = result.environment.get("slurm_job")
+        if result.status != "running" or job in jobs:
+            continue
+        if is_running_here(result):
+            os.kill(result.environment["pid"], signal.SIGTERM)
+        else:  # the allocation is the user's own, and may hold other work
+            how = f"scancel {job}" if job else f"rackbook cancel on {result.environment['host']}"
+            raise Error(f"{result.folder.path} is not run by a job of ours. Stop it with `{how}`.")
+    if jobs:
+        output_of("scancel", *jobs)
+    if not wait(plan, time.monotonic() + _CANCEL_S, tell=lambda _: None):
+        raise Error(f"the run has not ended {_CANCEL_S} s after it was cancelled. See squeue.")

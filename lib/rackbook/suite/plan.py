@@ -1,0 +1,106 @@
+"""`run.json`: what a run is to do, so that a batch job or a later command can take it up."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from rackbook.errors import UsageError
+from rackbook.record.folder import Folder, RunFolder, write_text
+from rackbook.record.result import FORMAT, Finding, Result, Status, load, read_record
+from rackbook.record.secrets import HIDDEN, Secrets
+from rackbook.suite.points import Point
+
+
+@dataclass
+class BatchJob:
+    script: str  # its name in the run's slurm/ folder
+    points: list[str]
+    id: str | None = None  # once Slurm has taken it
+
+    @property
+    def log(self) -> str:
+        return self.script.replace(".sbatch", ".log")
+
+
+@dataclass
+class Plan:
+    run: RunFolder
+    points: list[Point]
+    each_node: bool = False
+    jobs: list[BatchJob] = field(default_factory=list)
+    cwd: str = field(default_factory=os.getcwd)  # what relative paths in parameters start from
+
+    def save(self) -> None:
+        record = {
+            "format": FORMAT,
+            "cwd": self.cwd,
+            "each_node": self.each_node,
+            "points": [Secrets(point.parameters).hide(asdict(point)) for point in self.points],
+            "jobs": [asdict(job) for job in self.jobs],
+        }
+        write_text(self.run.plan, json.dumps(record, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        run = RunFolder(path.parent if Folder(path).result.exists() else path)
+        if not run.plan.is_file():
+            if not run.notebooks():
+                raise UsageError(f"{path} is not a run folder. Name one of those under outputs/.")
+            # JupyterLab and plain papermill leave results, but nothing to run them again from.
+            return cls(run, [Point(folder.path.name, "", {}, []) for folder in run.notebooks()])
+        record = read_record(run.plan)
+        points = [Point(**point) for point in record["points"]]
+        jobs = [BatchJob(**job) for job in record["jobs"]]
+        return cls(run, points, record["each_node"], jobs, record["cwd"])
+
+    def refuse_secrets(self) -> None:
+        """A saved plan cannot carry them, and must not run with a placeholder instead."""
+        for point in self.points:
+            for name, value in Secrets(point.parameters).hide(point.parameters).items():
+                if name in point.given and HIDDEN in str(value):
+                    raise UsageError(
+                        f"{name} holds a secret, which is never saved, so a later process cannot "
+                        "use it. Have the notebook read it from an environment variable."
+                    )
+
+    def results(self, point: Point) -> list[Result]:
+        """A point's result, if it has started, or under --each-node those of its nodes."""
+        own = self.run.notebook(point.name)
+        nodes = self.run.notebooks(f"{point.name}-node=*") if self.each_node else []
+        return [load(folder.path) for folder in (own, *nodes) if folder.result.exists()]
+
+    def statuses(self) -> dict[str, Status]:
+        return {folder.path.name: load(folder.path).status for folder in self.run.notebooks()}
+
+    def start_over(self, points: Iterable[Point]) -> None:
+        """Move these points' earlier attempts aside, so that none is taken for the new one."""
+        for point in points:
+            for result in self.results(point):
+                result.folder.move_aside()
+
+    def has_passed(self, point: Point) -> bool:
+        return {result.status for result in self.results(point)} == {"passed"}
+
+    def write_index(self) -> list[Finding]:
+        from rackbook.report.index import write_index
+
+        jobs = {name: job.id for job in self.jobs for name in job.points}
+        waiting = {
+            point.name: f"Submitted as Slurm job {job}." if (job := jobs.get(point.name)) else ""
+            for point in self.points
+            if not self.results(point)
+        }
+        return write_index(self.run, [point.name for point in self.points], waiting)
+
+    def exit_status(self) -> int:
+        """0 passed, 1 something did not run to its end, 3 all ran and found a problem."""
+        problem = False
+        for point in self.points:
+            results = self.results(point)
+            fine = {"passed"} if point.by_name else {"passed", "skipped"}
+            if not results or any(result.status not in fine for result in results):
+                return 1
+            problem |= any(result.has_problem for result in results)
+        return 3 if problem else 0

@@ -1,0 +1,108 @@
+"""From notebooks and settings to the points that will run, all checked before any does."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+
+from rackbook import spec
+from rackbook.errors import UsageError
+from rackbook.launch.job import Nodes
+from rackbook.prose import listing, squash, suggest
+from rackbook.record.folder import safe_name
+from rackbook.record.provenance import is_tuning
+from rackbook.record.result import label, plain
+from rackbook.record.secrets import Secrets
+from rackbook.suite.catalog import Notebook
+from rackbook.suite.settings import Setting
+
+MAX_POINTS = 1_000
+
+
+@dataclass(frozen=True)
+class Point:
+    """One execution of one notebook."""
+
+    name: str  # of its folder
+    notebook: str  # a path
+    parameters: dict[str, Any]  # all of them, with None for a default that the kernel computes
+    given: list[str]  # those that are not left at their default
+    swept: dict[str, Any] = field(default_factory=dict)
+    by_name: bool = True  # asked for by name, so that being skipped is a failure
+
+
+def points(
+    notebooks: Sequence[Notebook], settings: Sequence[Setting], preset: str, *, batch: bool = False
+) -> list[Point]:
+    """Later settings override earlier ones. In a `batch` job every notebook takes `nodes`."""
+    presets = {name: name for notebook in notebooks for name in notebook.presets}
+    if preset not in presets:
+        raise UsageError(f"there is no preset {preset!r}. {suggest(preset, presets)}")
+    for setting in settings:
+        if not any(_target(notebook, setting.key, batch) for notebook in notebooks):
+            known = [name for notebook in notebooks for name in notebook.parameters]
+            who = listing(notebook.name for notebook in notebooks)
+            verb = "has" if len(notebooks) == 1 else "have"
+            hint = suggest(setting.key, known)
+            raise setting.refuse(f"{who} {verb} no parameter {setting.key!r}. {hint}")
+    found = [point for one in notebooks for point in _expand(one, settings, preset, batch)]
+    seen: Counter[str] = Counter()
+    for index, point in enumerate(found):
+        seen[point.name.lower()] += 1
+        if (repeat := seen[point.name.lower()]) > 1:
+            found[index] = replace(point, name=f"{point.name}~{repeat}")
+    return found
+
+
+def _target(notebook: Notebook, key: str, batch: bool) -> str | None:
+    """The parameter that a key sets. A tuning variable, such as NCCL_ALGO, goes into `env`."""
+    if key in notebook.parameters:
+        return key
+    if is_tuning(key) and "env" in notebook.parameters:
+        return key
+    names = [*notebook.parameters, *(["nodes"] if batch else [])]
+    return next((name for name in names if squash(name) == squash(key)), None)
+
+
+def _expand(
+    notebook: Notebook, settings: Sequence[Setting], preset: str, batch: bool
+) -> Iterator[Point]:
+    chosen = {key: Setting(key, value) for key, value in notebook.presets.get(preset, {}).items()}
+    for setting in settings:
+        if key := _target(notebook, setting.key, batch):
+            chosen[key] = replace(setting, key=key)
+    sweeps = [setting for setting in chosen.values() if setting.swept]
+    for sweep in sweeps:
+        if sweep.value in ([], [None]):
+            raise sweep.refuse(f"the sweep over {sweep.key} has no values. List some.")
+    if (size := math.prod(len(sweep.value) for sweep in sweeps)) > MAX_POINTS:
+        raise UsageError(f"this sweep has {size:,} points, and the limit is {MAX_POINTS:,}.")
+    for values in product(*(sweep.value for sweep in sweeps)):
+        here = {s.key: replace(s, value=value) for s, value in zip(sweeps, values, strict=True)}
+        parameters = _check(notebook, chosen | here)
+        swept = {key: parameters.get(key, setting.value) for key, setting in here.items()}
+        hidden = Secrets(parameters).hide(swept)
+        name = "-".join([notebook.name, *(f"{k}={label(k, v)}" for k, v in hidden.items())])
+        given = list(dict.fromkeys(key if key in parameters else "env" for key in chosen))
+        yield Point(safe_name(name), str(notebook.path), parameters, given, swept)
+
+
+def _check(notebook: Notebook, chosen: dict[str, Setting]) -> dict[str, Any]:
+    """Every parameter's value, converted to its type and accepted by the notebook's specs."""
+    kinds = {"nodes": Nodes} | {name: p.kind for name, p in notebook.parameters.items()}
+    values = {name: p.default for name, p in notebook.parameters.items() if not p.computed}
+    try:
+        for key, setting in chosen.items():
+            if key in kinds:
+                values[key] = spec.convert_field(key, setting.value, kinds[key])
+        if variables := {key: s.value for key, s in chosen.items() if key not in kinds}:
+            values["env"] = spec.pairs(values.get("env") or {}) | variables
+        for checker in notebook.specs:
+            checked = vars(spec.build(checker, values))
+            values |= {name: value for name, value in checked.items() if name in values}
+    except spec.FieldError as error:
+        raise chosen.get(error.field, Setting(error.field, None)).refuse(error) from None
+    result: dict[str, Any] = plain(dict.fromkeys(notebook.parameters) | values)
+    return result

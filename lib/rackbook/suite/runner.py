@@ -1,0 +1,68 @@
+"""Running the points of a plan on this machine, one after another."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+
+import psutil
+
+from rackbook.errors import Error, UsageError
+from rackbook.launch import slurm
+from rackbook.progress import say
+from rackbook.record.folder import explained
+from rackbook.record.provenance import hostname
+from rackbook.record.result import Result
+from rackbook.suite.interrupts import Interrupts
+from rackbook.suite.plan import Plan
+from rackbook.suite.points import Point
+
+_OUR_PAGE = b'<meta name="generator" content="rackbook">'
+
+
+def claim(plan: Plan) -> None:
+    """Make the run folder, where that harms nothing and nobody."""
+    run = plan.run
+    with explained(run.path):
+        folders = [run.notebook(point.name) for point in plan.points]
+        foreign = [f.path for f in folders if any(f.path.glob("*")) and not f.result.exists()]
+        if run.index.exists() and _OUR_PAGE not in run.index.read_bytes()[:500]:
+            foreign.append(run.index)
+        if foreign:
+            raise UsageError(f"{foreign[0]} is not ours to replace. Choose another --out.")
+    plan.start_over(plan.points)
+    plan.save()
+
+
+def is_running_here(result: Result) -> bool:
+    """Whether the process that writes a result is on this machine, and alive."""
+    pid = result.environment.get("pid")
+    if result.status == "running" and result.environment.get("host") == hostname():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            # A process that began after the result did has merely been given the same number.
+            began = datetime.fromisoformat(result.started).timestamp() + 2
+            return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < began
+    return False
+
+
+def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], None]) -> None:
+    """Run each point. A failure does not stop the next one; an interrupt does."""
+    with Interrupts(slurm.why_ending) as interrupts, slurm.time_limit_signal():
+        from rackbook.suite.each_node import fan_out  # papermill takes a second to import
+        from rackbook.suite.execute import execute
+
+        for number, point in enumerate(points, 1):
+            say(f"Running {point.name}" + (f" ({number} of {len(points)})" if points[1:] else ""))
+            try:
+                if plan.each_node:
+                    results = fan_out(plan, point, interrupts)
+                else:
+                    results = [execute(point, plan.run.notebook(point.name), interrupts)]
+                for result in results:
+                    show(result)
+                if number < len(points) and not point.swept:
+                    plan.write_index()
+            except Error as error:  # not even its status could be written
+                say(f"rackbook: {error}")
+            if interrupts.cause:
+                break
