@@ -1,0 +1,202 @@
+"""Measuring with NVIDIA's own nccl-tests binaries, under srun or mpirun."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+
+from rackbook.collectives import links
+from rackbook.collectives.conventions import DTYPES
+from rackbook.collectives.identify import group_size
+from rackbook.collectives.imported import rows_of, run_findings, runs_in
+from rackbook.collectives.logs import Log, Parser, parse_file
+from rackbook.collectives.spec import Sweep
+from rackbook.errors import Error, UsageError
+from rackbook.launch import processes, slurm
+from rackbook.launch.cluster import Cluster
+from rackbook.launch.watch import START_UP_S
+from rackbook.progress import Progress
+from rackbook.prose import count
+from rackbook.record.folder import Folder, explained, write_text
+from rackbook.record.result import Finding
+from rackbook.run import Run
+
+
+def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFrame, list[Finding]]:
+    """Run each binary once a launch. The raw output stays in the run's logs."""
+    folder = Folder(run.folder)
+    launch_of: dict[Path, int] = {}
+
+    def run_all(cluster: Cluster, progress: Progress) -> None:
+        binaries = Binaries(sweep, cluster, folder, env)
+        run.environment["device"] = "cuda"
+        ranges = [(size, size) for size in sweep.sizes or ()] or [
+            (sweep.min_bytes, sweep.max_bytes)
+        ]
+        steps = list(product(range(cluster.job.launches), sweep.collectives, ranges))
+        for done, (launch, collective, (low, high)) in enumerate(steps):
+            log = folder.logs / f"{collective}-{f'{low}-' if sweep.sizes else ''}{launch}.log"
+            launch_of[log] = launch
+            progress.update(f"{collective}_perf", done / len(steps))
+            try:
+                binaries.run(collective, low, high, log)
+            except UsageError:  # its figures are plausible nonsense
+                del launch_of[log]
+                raise
+
+    run._measure(run_all)
+    runs = runs_in([parse_file(log) for log in launch_of if log.exists()])
+    for logged in runs:
+        logged.label, logged.basis = "nccl-tests", "named"
+        logged.collective = logged.log.path.name.partition("-")[0]
+    if not runs:
+        return rows_of([]), []
+    devices = runs[0].section.devices.items()
+    run.environment["ranks"] = [
+        {"rank": rank, "host": it.host, "cpus": None, "gpu": {"index": it.place, "name": it.name}}
+        for rank, it in devices
+    ]
+    rows = rows_of(runs)
+    rows["launch"] = [launch_of[Path(source)] for source in rows["source"]]
+    rows = rows.assign(
+        source="nccl-tests",
+        section=[sweep.collectives.index(name) for name in rows["collective"]],
+        ranks=rows["group_size"],
+        nodes=1 if sweep.groups == "node" else rows["nodes"],
+    )
+    return rows, run_findings(runs, links.has_rdma(run.environment))
+
+
+def arguments(sweep: Sweep, low: int, high: int) -> list[str]:
+    options = {
+        "-b": low,
+        "-e": high,
+        "-f": sweep.factor,
+        "-g": 1,
+        "-w": sweep.warmup,
+        "-n": sweep.iterations,
+        "-d": DTYPES[sweep.dtype][0],
+        "-o": sweep.reduction,
+        "-c": 1,
+        "-a": 3,  # the slowest rank's time, as with torch; its own default is the mean
+    } | ({"-G": 1} if sweep.cuda_graph else {})
+    return [str(word) for option in options.items() for word in option]
+
+
+def split_variables(groups: str, per_node: int) -> dict[str, str]:
+    """nccl-tests puts a rank in the group `rank & mask`. Newer builds also divide."""
+    if per_node & (per_node - 1) and groups != "all":
+        return {"NCCL_TESTS_SPLIT": f"{'MOD' if groups == 'rail' else 'DIV'} {per_node}"}
+    masks = {"all": 0, "rail": per_node - 1, "node": 0x7FFFFFFF & ~(per_node - 1)}
+    return {"NCCL_TESTS_SPLIT_MASK": hex(masks[groups])}
+
+
+class Binaries:
+    def __init__(self, sweep: Sweep, cluster: Cluster, folder: Folder, env: Mapping[str, str]):
+        self._sweep, self._cluster, self._folder = sweep, cluster, folder
+        self._hosts = cluster.launcher.hosts
+        # The binaries need no torch, so GPUs that the probe could not use may be fine for them.
+        counts = [len(cluster.nodes[0]["gpus"]), cluster.launcher.gpus_asked]
+        gpus = next(filter(None, counts), cluster.nodes[0]["gpus_on_bus"])
+        self._per_node = cluster.job.ranks_per_node or gpus
+        if not self._per_node:
+            raise UsageError("nccl-tests needs GPUs, and none was found. Ask for --gpus-per-node.")
+        self._ranks = self._per_node * len(self._hosts)
+        self._variables = {
+            **{name: value for name, value in os.environ.items() if name.startswith("OMPI_")},
+            **cluster.variables({**env, **split_variables(sweep.groups, self._per_node)}),
+        }
+
+    def _binary(self, collective: str) -> str:
+        folder = Path(self._sweep.nccl_tests or "").expanduser().absolute()
+        names = [f"{collective}_perf_mpi", f"{collective}_perf"]
+        found = (path for at in (folder, folder / "build") for path in map(at.joinpath, names))
+        if path := next(filter(Path.is_file, found), None):
+            return str(path)
+        if self._cluster.site.container or self._cluster.site.prefix:
+            return str(folder / names[1])  # inside an image, where we cannot look
+        raise UsageError(f"{folder} has no {names[1]}. Set nccl_tests to the build folder.")
+
+    def _starter(self) -> tuple[list[str], dict[str, str]]:
+        launcher = self._cluster.launcher
+        if isinstance(launcher, slurm.Slurm) and self._sweep.mpi != "mpirun":
+            options = ["--label", f"--mpi={self._sweep.mpi}", "--kill-on-bad-exit=1"]
+            command = launcher.srun(self._per_node, *options, *launcher.pyxis())
+            # An image's variables override the job's, but not those set inside it.
+            inside = ["env", *(f"{name}={value}" for name, value in self._variables.items())]
+            inside = inside if self._cluster.site.container else []
+            return [*command, *inside], slurm.without_layout(launcher.env)
+        if self._cluster.site.container:
+            raise UsageError(
+                "mpirun cannot start a Pyxis container. Set mpi=pmix, or use `prefix`."
+            )
+        hostfile = self._folder.logs.absolute() / "hostfile"
+        names = self._hosts if isinstance(launcher, slurm.Slurm) else ["localhost"]
+        write_text(hostfile, "".join(f"{host} slots={self._per_node}\n" for host in names))
+        passed = [*self._variables, *({"PATH", "LD_LIBRARY_PATH"} & os.environ.keys())]
+        command = [
+            *("mpirun", "-np", str(self._ranks), "--hostfile", str(hostfile), "--tag-output"),
+            *("--map-by", f"ppr:{self._per_node}:node", "--bind-to", "none", "--oversubscribe"),
+            *(word for name in passed for word in ("-x", name)),
+        ]
+        return command, {**getattr(launcher, "env", os.environ), "SLURM_OVERLAP": "1"}
+
+    def run(self, collective: str, low: int, high: int, log: Path) -> None:
+        starter, env = self._starter()
+        binary = self._binary(collective)
+        command = [*starter, *self._cluster.site.prefix, binary, *arguments(self._sweep, low, high)]
+        process = processes.spawn(command, env | self._variables, gentle=True)
+        parser = Parser()
+        try:
+            with explained(log), log.open("w") as raw:
+                for batch in _output(process, self._cluster.job.timeout, log):
+                    print(*batch, sep="\n", file=raw, flush=True)
+                    parser.feed(batch)
+                    self._check_ranks(Log(log, parser.sections), binary)
+        finally:
+            processes.stop([process])
+        section = parser.sections[0] if parser.sections else None
+        # Wrong values also make it exit with an error, but those are a finding.
+        if (
+            not section
+            or section.average is None
+            or (process.returncode and not section.out_of_bounds)
+        ):
+            said = (section and section.error) or processes.last_line(log)
+            ending = processes.describe_exit(process.returncode)
+            raise Error(f"{collective}_perf {ending} before it was done: {said}. Its log: {log}")
+
+    def _check_ranks(self, log: Log, binary: str) -> None:
+        """Once its table starts, the header must list every rank, in the groups asked for."""
+        sizes = {"all": self._ranks, "node": self._per_node, "rail": len(self._hosts)}
+        for section in (section for section in log.sections if section.columns):
+            if len(section.devices) == 1 < self._ranks:
+                raise UsageError(
+                    f"{binary} ran as {self._ranks} separate one-rank tests: it was built without "
+                    f"MPI, or mpi={self._sweep.mpi} does not suit it. Rebuild it with MPI=1, "
+                    f"or try mpi=mpirun. Its log: {log.path}"
+                )
+            found, wanted = group_size(section) or 0, sizes[self._sweep.groups]
+            if (len(section.devices), found) != (self._ranks, wanted):
+                raise UsageError(
+                    f"{binary} reports {count(len(section.devices), 'rank')} in groups of {found}, "
+                    f"not {self._ranks} in groups of {wanted}. Use a newer build. "
+                    f"Its log: {log.path}"
+                )
+
+
+def _output(process: processes.Process, timeout: float, log: Path) -> Iterator[list[str]]:
+    """Its lines, until it exits or is silent for too long."""
+    deadline, exited = time.monotonic() + max(START_UP_S, timeout), False
+    for batch in processes.lines([process]):
+        if batch:
+            deadline = time.monotonic() + timeout
+            yield batch
+        elif exited:
+            return
+        elif time.monotonic() > deadline:
+            raise Error(f"nccl-tests hung. If it is merely slow, raise `timeout`. Its log: {log}")
+        exited = process.poll() is not None

@@ -1,0 +1,95 @@
+"""Counting the wrong values in a collective's result. This runs on a rank.
+
+Every buffer repeats a short pattern of small whole numbers, so any rank can work out any
+other's data, and results are exact in every dtype at any number of ranks.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rackbook.collectives.calls import Call, Group
+from rackbook.collectives.conventions import REDUCING
+
+_PERIOD = 16_381  # a prime, so that data in the wrong place does not fit by chance
+_ROWS = 1_024  # periods compared at once, which bounds the memory that a check needs
+_CONTRIBUTORS = 4  # to one element of a reduction: four values below 32 still add up in int8
+_POISON = 126  # in no result
+_NEUTRAL = {"sum": 0, "avg": 0, "max": 0, "prod": 1, "min": 125}
+_COMBINE = {"prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
+
+
+class Checker:
+    def __init__(self, group: Group, reduction: str, seed: int, like: Tensor) -> None:
+        self._group, self._reduction, self._like = group, reduction, like
+        generator = torch.Generator().manual_seed(seed)
+        self._random = torch.randint(1, 125, (_PERIOD,), generator=generator)
+        reduced = self._term(0)
+        for rank in range(1, group.size):
+            reduced = _COMBINE.get(reduction, torch.add)(reduced, self._term(rank))
+        self._reduced = (reduced.double() / group.size if reduction == "avg" else reduced).to(like)
+        self._random_here = self._random.to(like)
+
+    def count_wrong(self, collective: str, call: Call) -> int:
+        """Make the call once more, on known data, and count what this rank got wrong."""
+        me, size = self._group.index, self._group.size
+        call.receive.fill_(_POISON)  # or the timed loop's right answer would still be there
+        _fill(
+            call.send, self._term(me).to(self._like) if collective in REDUCING else self._data(me)
+        )
+        call.run()
+        if me and collective in ("reduce", "gather"):
+            return 0
+        got = call.receive
+        if collective in REDUCING:
+            offset = me * len(got) if collective == "reduce_scatter" else 0
+            # An average is rounded at each step.
+            slack = 8 * torch.finfo(got.dtype).eps if self._reduction == "avg" else 0
+            return int(_differences(got, self._reduced.roll(-offset % _PERIOD), slack))
+        if collective in ("all_gather", "gather", "alltoall"):
+            parts = dict(enumerate(got.chunk(size)))
+        else:
+            parts = {(me - 1) % size if collective == "sendrecv" else 0: got}
+        return int(
+            sum(
+                _differences(part, self._data(rank, me * len(part) * _is_dealt(collective)))
+                for rank, part in parts.items()
+            )
+        )
+
+    def _data(self, rank: int, offset: int = 0) -> Tensor:
+        """One period of what `rank` sends, from `offset` on."""
+        return self._random_here.roll(-(rank * 97 + offset) % _PERIOD)
+
+    def _term(self, rank: int) -> Tensor:
+        """One period of what `rank` adds to a reduction. Ranks take turns to add something."""
+        values = self._random.roll(rank * 97) % (3 if self._reduction == "prod" else 31) + 1
+        turns = math.ceil(self._group.size / _CONTRIBUTORS)
+        mine = (torch.arange(_PERIOD) + rank) % turns == 0
+        return torch.where(mine, values, _NEUTRAL[self._reduction])
+
+
+def _is_dealt(collective: str) -> bool:
+    """Whether each rank gets its own part of a sender's buffer."""
+    return collective in ("alltoall", "scatter")
+
+
+def _periods(buffer: Tensor) -> list[Tensor]:
+    """Views of a buffer whose rows each start a period."""
+    whole = len(buffer) // _PERIOD * _PERIOD
+    return [*buffer[:whole].view(-1, _PERIOD).split(_ROWS), buffer[whole:].unsqueeze(0)]
+
+
+def _fill(buffer: Tensor, period: Tensor) -> None:
+    for rows in _periods(buffer):
+        rows.copy_(period[: rows.shape[1]])
+
+
+def _differences(buffer: Tensor, period: Tensor, slack: float = 0) -> Tensor:
+    wrong = torch.zeros((), dtype=torch.int64, device=buffer.device)
+    for rows in _periods(buffer):
+        expected = period[: rows.shape[1]]
+        right = torch.isclose(rows, expected, rtol=slack, atol=0) if slack else rows == expected
+        wrong += right.numel() - torch.count_nonzero(right)
+    return wrong

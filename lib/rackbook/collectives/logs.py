@@ -1,0 +1,242 @@
+"""Parsing the output of nccl-tests and rccl-tests, as it looks after a real job.
+
+Any line may have a prefix, so patterns are searched for and never anchored. NCCL and libfabric
+write into the middle of rows, so a row is gathered from pieces.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from rackbook import files
+from rackbook.collectives.transport import Transport
+
+_LONGEST_LINE = 1 << 16
+_DTYPE = r"u?int(?:8|32|64)|half|float|double|bfloat16|f8e\dm\d|fp8_e\dm\d|char|int"
+_ROW = re.compile(rf"(?<![\d.])(\d{{1,16}})\s+(\d{{1,16}})\s+({_DTYPE})(?!\w)")
+_REDOP = re.compile(r"sum|prod|max|min|avg|mulsum|none")
+_NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?|-?inf|-?nan"
+_CELL = re.compile(rf"-1|N/A|{_NUMBER}")
+# A root or a count of wrong values, with someone's message glued on. Neither starts with 0.
+_GLUED = re.compile(rf"-1|N/A|0e\+00|0|{_NUMBER}")
+_NCCL_HOST = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\]$")
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+
+_TITLE = re.compile(r"#\s*Collective test starting:\s*(\S+)")
+_START = re.compile(r"#\s*nThread\s")
+_RANK = re.compile(
+    r"#\s*Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+(\d+)"
+    r"\s+\[([^\]]*)\]\s*(.*)"
+)
+_PLACEMENTS = re.compile(r"#\s+((?:out-of|in)-place.*)")
+_HEADER = re.compile(r"#\s*size\s+count\s+type\s(.*)")
+_BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
+_FOOTER = re.compile(rf"#\s*Avg bus bandwidth\s*:\s*({_NUMBER})")
+_FAILURE = re.compile(r"Test (?:NCCL|CUDA|HIP|RCCL) failure|Test timeout|Invalid number of GPUs")
+_CRASH = re.compile(
+    r"(?:srun|slurmstepd): error|Segmentation fault|Bus error|exited on signal|CANCELLED AT"
+    r"|Test failure|Caught signal"
+)
+
+
+@dataclass
+class Row:
+    bytes: int
+    count: int
+    dtype: str
+    redop: str = ""
+    cells: list[str] = field(default_factory=list)  # the root, if any, and then the numbers
+
+
+@dataclass(frozen=True)
+class Device:
+    group: int
+    host: str
+    place: str  # its index and bus id
+    name: str
+
+
+@dataclass
+class Section:
+    """One run of one binary."""
+
+    binary: str | None = None
+    has_start: bool = False
+    devices: dict[int, Device] = field(default_factory=dict)
+    columns: list[str] | None = None  # those after `type`
+    only_in_place: bool = False
+    rows: list[Row] = field(default_factory=list)
+    out_of_bounds: int = 0
+    average: float | None = None  # its footer
+    error: str | None = None
+    warning: str | None = None  # NCCL's last
+    transport: Transport = field(default_factory=Transport)
+    prefix_words: int = 0  # on the line that began the last row
+
+    @property
+    def width(self) -> int:
+        """The cells of one placement: 4, or more with per-iteration statistics."""
+        times = [at for at, name in enumerate(self.columns or []) if name.endswith("time")]
+        return times[1] - times[0] if times[1:] else 4
+
+    def has_root(self, row: Row) -> bool:
+        if self.columns is None:
+            return row.cells[:1] == ["-1"] or len(row.cells) % 4 == 1
+        return "root" in self.columns
+
+    def halves(self, row: Row) -> dict[bool, list[str]]:
+        """Time, algbw, busbw and errors, by `in_place`, where all four were printed."""
+        cells = row.cells[self.has_root(row) :]
+        parts = [cells[:4], cells[self.width : self.width + 4]]
+        places = [True] if self.only_in_place else [False, True]
+        return {
+            in_place: part
+            for in_place, part in zip(places, parts, strict=False)
+            if len(part) == 4 and not {"N/A", "-1"} & set(part[:3])
+        }
+
+    def extend_row(self, words: list[str]) -> None:
+        """Give the last row the cells that `words` start with."""
+        row, root = self.rows[-1], "root" in (self.columns or [])
+        for word in words:
+            if _CELL.fullmatch(word):
+                row.cells.append(word)
+                continue
+            at = len(row.cells) - root
+            # The binary pauses only after the root and after a placement's last cell.
+            if (at < 0 or at % self.width == self.width - 1) and (match := _GLUED.match(word)):
+                row.cells.append(match[0])
+            return
+
+
+@dataclass
+class Log:
+    path: Path
+    sections: list[Section]
+    damage: str | None = None  # why the file could not be read to its end
+
+
+def parse_file(path: Path) -> Log:
+    parser = Parser()
+    try:
+        with files.open_text(path) as text:
+            parser.feed(iter(partial(text.readline, _LONGEST_LINE), ""))
+    except files.READ_ERRORS as error:
+        return Log(path, parser.sections, getattr(error, "strerror", None) or str(error))
+    return Log(path, parser.sections)
+
+
+class Parser:
+    def __init__(self) -> None:
+        self.sections: list[Section] = []
+        self._latest = Section()  # at first, one that is not listed until it has something
+        # Runs that went on at once are told apart by the prefix of their first line.
+        self._by_prefix: dict[str, Section] = {}
+        self._hosts: set[str] = set()
+
+    def feed(self, lines: Iterable[str]) -> None:
+        whole = ""
+        for line in lines:
+            head, info, message = line.partition(" NCCL INFO ")
+            if not info:
+                self._read(line)
+                continue
+            self._latest.transport.hear(message)
+            if "  " in head.lstrip():  # cells are printed two spaces apart
+                self._read(self._without_host(head, whole))
+            else:
+                whole = head
+
+    def _without_host(self, head: str, whole: str) -> str:
+        """What came before NCCL's `host:pid:tid [gpu]`, where the host may start with digits."""
+        if not (match := _NCCL_HOST.search(head[-300:])):
+            return head
+        head = head[: len(head) - len(match[0])] + match[1]
+        for host in (*_NCCL_HOST.findall(whole[-300:]), *sorted(self._hosts, key=len)[::-1]):
+            if head.endswith(host):
+                return head.removesuffix(host)
+        return head
+
+    def _read(self, line: str) -> None:
+        if "\x1b" in line:
+            line = _COLOUR.sub("", line)
+        if "#" in line and self._read_comment(line):
+            return
+        if match := _ROW.search(line):
+            self._begin_row(line, match)
+        elif match := _FAILURE.search(line):
+            section = self._section(line[: match.start()])
+            if section.average is not None:  # the next run failed before its first line
+                section = self._begin("")
+            section.error = section.error or line.strip()[:300]
+        elif "NCCL WARN" in line:
+            self._latest.warning = line[line.index("NCCL WARN") :].strip()[:300]
+        elif _CRASH.search(line):
+            self._latest.error = self._latest.error or line.strip()[:300]
+        else:
+            self._continue_row(line.split())
+
+    def _read_comment(self, line: str) -> bool:
+        if match := _TITLE.search(line):
+            self._begin(line[: match.start()]).binary = match[1]
+        elif match := _START.search(line):
+            section = self._section(line[: match.start()])
+            if section.has_start or section.columns or section.rows or section.error:
+                section = self._begin(line[: match.start()])
+            section.has_start = True
+            self._by_prefix[line[: match.start()].strip()] = section
+        elif match := _RANK.search(line):
+            rank, group, host, index, bus, name = match.groups()
+            device = Device(int(group or 0), host, f"{index} [{bus}]", name.strip()[:80])
+            self._before_rows(line[: match.start()]).devices[int(rank)] = device
+            self._hosts.add(host.partition(".")[0])
+        elif match := _PLACEMENTS.search(line):
+            self._before_rows(line[: match.start()]).only_in_place = "out-of" not in match[1]
+        elif match := _HEADER.search(line):
+            self._before_rows(line[: match.start()]).columns = match[1].split()
+        elif match := _BOUNDS.search(line):
+            self._section(line[: match.start()]).out_of_bounds = int(match[1])
+        elif (match := _FOOTER.search(line)) and self.sections:
+            self._section(line[: match.start()]).average = float(match[1])
+        return bool(match)
+
+    def _begin(self, prefix: str) -> Section:
+        if self.sections:
+            self._latest = Section()
+        self.sections.append(self._latest)
+        self._latest.error = None
+        self._by_prefix[prefix.strip()] = self._latest
+        return self._latest
+
+    def _section(self, prefix: str) -> Section:
+        if not self.sections:
+            self._begin(prefix)
+        return self._by_prefix.get(prefix.strip(), self._latest)
+
+    def _before_rows(self, prefix: str) -> Section:
+        """The run that a heading belongs to. After rows, it begins a table that was pasted."""
+        section = self._section(prefix)
+        return self._begin(prefix) if section.rows or section.average is not None else section
+
+    def _begin_row(self, line: str, match: re.Match[str]) -> None:
+        prefix, words = line[: match.start()], line[match.end() :].split()
+        row = Row(int(match[1]), int(match[2]), match[3])
+        if words and (redop := _REDOP.match(words[0])):
+            row.redop, words = redop[0], words[1:] if redop[0] == words[0] else []
+        if not self.sections and not (words[3:] and all(map(_CELL.fullmatch, words[:4]))):
+            return  # with no heading above it, only a whole row shows that this is such a log
+        section = self._section(prefix)
+        if section.average is not None:
+            section = self._begin(prefix)
+        section.rows.append(row)
+        section.prefix_words = len(prefix.split())
+        section.extend_row(words)
+
+    def _continue_row(self, words: list[str]) -> None:
+        skip = self._latest.prefix_words
+        section = self._by_prefix.get(" ".join(words[:skip]), self._latest)
+        cells = words[section.prefix_words :]
+        if section.rows and cells[3:] and all(map(_CELL.fullmatch, cells[:3])):
+            section.extend_row(cells)

@@ -1,0 +1,65 @@
+"""The transport that NCCL really used, from its INFO lines."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rackbook.prose import listing
+from rackbook.record.result import Finding
+
+_NETWORK = re.compile(r"Using network (.+)")
+_PROVIDER = re.compile(r"Selected [Pp]rovider is (\w+)")
+_PATH = re.compile(r" via (NET/[^/\n]+|P2P|SHM|COLLNET)")
+_RDMA_PORT = re.compile(r"NET/IB ?: Using \[\d+\]|NET/IB ?: \[\d+\] \w+:")
+_SOCKET_PROVIDERS = {"tcp", "sockets", "udp"}
+
+
+@dataclass
+class Transport:
+    networks: set[str] = field(default_factory=set)  # chosen at start-up, used or not
+    providers: set[str] = field(default_factory=set)  # libfabric's
+    paths: set[str] = field(default_factory=set)  # that channels were opened on
+    gpu_direct: bool = False
+    saw_rdma: bool = False
+
+    def hear(self, message: str) -> None:
+        """Take in one line. This is called for millions of them, hence the plain tests first."""
+        if " via " in message:
+            if match := _PATH.search(message):
+                self.paths.add(match[1])
+                self.gpu_direct = self.gpu_direct or "GDRDMA" in message
+        elif "Using network" in message:
+            self.networks.update(name.strip() for name in _NETWORK.findall(message))
+        elif "NET/" in message:
+            self.providers.update(_PROVIDER.findall(message))
+            self.saw_rdma = self.saw_rdma or bool(_RDMA_PORT.search(message))
+
+    def findings(self, where: str, nodes: int | None, rdma: bool | None) -> Iterator[Finding]:
+        """`rdma` says whether the nodes have RDMA ports, where that is known."""
+        opened = {path.removeprefix("NET/") for path in self.paths if path.startswith("NET/")}
+        inside = sorted(path for path in self.paths if not path.startswith("NET/"))
+        # One node needs no network, nor do nodes that share NVLink, whatever NCCL chose.
+        used = opened or (set() if nodes == 1 or inside else self.networks)
+        if not used:
+            if inside or self.networks:
+                way = f": its channels went through {listing(inside)}" if inside else ""
+                yield Finding("info", "transport", f"{where}NCCL needed no network{way}.")
+            return
+        name = listing(sorted(used)) + "".join(f" ({name})" for name in sorted(self.providers))
+        if "Socket" not in used and not self.providers & _SOCKET_PROVIDERS:
+            direct = (
+                f", {'with' if self.gpu_direct else 'without'} GPUDirect RDMA" if opened else ""
+            )
+            yield Finding("info", "transport", f"{where}NCCL used {name}{direct}.")
+            return
+        has_rdma = rdma or self.saw_rdma or len(used) > 1
+        if has_rdma:
+            verdict = "although the nodes have RDMA ports"
+        else:
+            verdict = "and no RDMA port was seen. If the nodes have any, they are unused"
+        yield Finding(
+            "problem" if has_rdma else "warning",
+            "transport-sockets",
+            f"{where}NCCL used TCP sockets ({name}), {verdict}. Check the network plugin, "
+            "NCCL_NET, NCCL_IB_DISABLE, NCCL_IB_HCA, and that a container sees /dev/infiniband.",
+        )
