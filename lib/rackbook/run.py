@@ -175,7 +175,7 @@ class Run:
         self._raise_failure()
         try:
             self._cluster = self._cluster or Cluster(self._job, self._result)
-            with Progress(self._result.notebook) as progress:
+            with Progress(self.folder.name) as progress:
                 work(self._cluster, progress)
         except KeyboardInterrupt:
             self._release()

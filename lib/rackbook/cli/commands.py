@@ -136,7 +136,7 @@ def resume(folder: Path, wait: bool) -> None:
 @click.argument("script")
 def job(folder: Path, script: str) -> None:
     """What a batch script calls."""
-    sys.exit(commands.run_job(folder, script, lambda _: None).exit_status())
+    sys.exit(commands.run_job(folder, script, terminal.result).exit_status())
 
 
 @rackbook.command(hidden=True)

@@ -34,7 +34,7 @@ def _script(plan: Plan, job: BatchJob, settings: Site, nodes: int | None) -> str
     notebooks = dict.fromkeys(Path(p.notebook).stem for p in plan.points if p.name in job.points)
     options = [
         f"--job-name=rackbook-{safe_name('+'.join(notebooks))[:40]}",
-        f"--output={job.log}",
+        f"--output={_literal(plan.run.jobs.resolve() / job.log)}",
         "--open-mode=append",  # or a requeued job loses its first log
         *settings.job_options(nodes),
     ]
@@ -64,6 +64,12 @@ def _script(plan: Plan, job: BatchJob, settings: Site, nodes: int | None) -> str
     return "\n".join(lines) + "\n"
 
 
+def _literal(path: Path) -> str:
+    """A path as Slurm's file name pattern, in which a backslash turns the % codes off."""
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+
+
 def submit(plan: Plan, job: BatchJob, text: str | None = None) -> None:
     """Give a job to Slurm, writing its script first where it is new."""
     script = plan.run.jobs / job.script
@@ -74,8 +80,8 @@ def submit(plan: Plan, job: BatchJob, text: str | None = None) -> None:
     job.id = None
     try:
         answer = subprocess.run(
-            ["sbatch", "--parsable", script.name],
-            cwd=script.parent,
+            ["sbatch", "--parsable", script.resolve()],
+            cwd=plan.cwd,
             env=env,
             capture_output=True,
             text=True,

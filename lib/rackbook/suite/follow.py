@@ -154,7 +154,8 @@ def wait(plan: Plan, deadline: float = float("inf"), tell: Callable[[str], None]
                 for line in log.read().splitlines(keepends=True):
                     if line.endswith(b"\n"):
                         logs[name] += len(line)
-                        tell(line.decode(errors="replace").rstrip())
+                        if not line.startswith(b"  "):  # findings are shown at the end
+                            tell(line.decode(errors="replace").rstrip())
         if not is_active(plan, states):
             return True
         time.sleep(min(15, 1 + (time.monotonic() - began) / 100))  # go easy on the controller
