@@ -21,6 +21,7 @@ _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?|-?inf|-?nan"
 _CELL = re.compile(rf"-1|N/A|{_NUMBER}")
 # A root or a count of wrong values, with someone's message glued on. Neither starts with 0.
 _GLUED = re.compile(rf"-1|N/A|0e\+00|0|{_NUMBER}")
+_PIECE = re.compile(rf"\d\s+(?:{_DTYPE})|\s\d+\.\d+\s+\d+\.\d+\s")
 _NCCL_HOST = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\]$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
@@ -137,17 +138,18 @@ class Parser:
         self._hosts: set[str] = set()
 
     def feed(self, lines: Iterable[str]) -> None:
-        whole = ""
+        whole, usual = "", 0  # the start of the last INFO line that began a line, and its words
         for line in lines:
             head, info, message = line.partition(" NCCL INFO ")
             if not info:
                 self._read(line)
                 continue
             self._latest.transport.hear(message)
-            if "  " in head.lstrip():  # cells are printed two spaces apart
+            words = len(head.split())
+            if words > usual + 1 and _PIECE.search(head):  # the count spares millions a search
                 self._read(self._without_host(head, whole))
             else:
-                whole = head
+                whole, usual = head, words
 
     def _without_host(self, head: str, whole: str) -> str:
         """What came before NCCL's `host:pid:tid [gpu]`, where the host may start with digits."""

@@ -9,7 +9,7 @@ from rackbook.record.result import Finding
 
 _NETWORK = re.compile(r"Using network (.+)")
 _PROVIDER = re.compile(r"Selected [Pp]rovider is (\w+)")
-_PATH = re.compile(r" via (NET/[^/\n]+|P2P|SHM|COLLNET)")
+_PATH = re.compile(r" via (NET/[^/\n]+|P2P/MNNVL|P2P|SHM|COLLNET)")
 _RDMA_PORT = re.compile(r"NET/IB ?: Using \[\d+\]|NET/IB ?: \[\d+\] \w+:")
 _SOCKET_PROVIDERS = {"tcp", "sockets", "udp"}
 
@@ -39,7 +39,7 @@ class Transport:
         opened = {path.removeprefix("NET/") for path in self.paths if path.startswith("NET/")}
         inside = sorted(path for path in self.paths if not path.startswith("NET/"))
         # One node needs no network, nor do nodes that share NVLink, whatever NCCL chose.
-        used = opened or (set() if nodes == 1 or inside else self.networks)
+        used = opened or (set() if nodes == 1 or "P2P/MNNVL" in inside else self.networks)
         if not used:
             if inside or self.networks:
                 way = f": its channels went through {listing(inside)}" if inside else ""

@@ -89,12 +89,14 @@ def differences(nodes: list[Node]) -> Iterator[Finding]:
 
 
 def _odd_ports(node: Node, usual: Node) -> list[str]:
+    def state(link: dict[str, Any] | None) -> str:
+        if link is None or not link["up"]:
+            return "down" if link else "missing"
+        return f"at {link['gbit_s']:g} Gbit/s" if link["gbit_s"] else "up"
+
     own = {link["name"]: link for link in node["links"]}
-    odd = []
-    for link in usual["links"]:
-        if link["up"] and (mine := own.get(link["name"])) != link:
-            state = (
-                "missing" if not mine else f"at {mine['gbit_s']} Gbit/s" if mine["up"] else "down"
-            )
-            odd.append(f"{link['name']} is {state}")
-    return odd
+    return [
+        f"{link['name']} is {state(own.get(link['name']))}"
+        for link in usual["links"]
+        if link["up"] and own.get(link["name"]) != link
+    ]

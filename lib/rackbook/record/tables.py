@@ -89,7 +89,12 @@ def _map_text(table: pd.DataFrame, change: Callable[[object], object]) -> pd.Dat
     changed = {}
     for name, column in table.items():
         if column.dtype == object:
-            changed[name] = column.map(change, na_action="ignore")
+            cells = column.map(change, na_action="ignore")
+            try:
+                pa.array(cells, from_pandas=True)
+            except pa.ArrowException:  # Parquet has no column for a mixture
+                cells = cells.map(lambda value: change(str(value)), na_action="ignore")
+            changed[name] = cells
         elif column.dtype.kind in "OU":  # strings and categories
             values = {value: change(value) for value in column.dropna().unique()}
             if any(old != new for old, new in values.items()):

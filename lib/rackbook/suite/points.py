@@ -9,7 +9,7 @@ from typing import Any
 
 from rackbook import spec
 from rackbook.errors import UsageError
-from rackbook.launch.job import Nodes
+from rackbook.launch.job import Nodes, Variables
 from rackbook.prose import listing, squash, suggest
 from rackbook.record.folder import safe_name
 from rackbook.record.provenance import is_tuning
@@ -97,8 +97,9 @@ def _check(notebook: Notebook, chosen: dict[str, Setting]) -> dict[str, Any]:
         for key, setting in chosen.items():
             if key in kinds:
                 values[key] = spec.convert_field(key, setting.value, kinds[key])
-        if variables := {key: s.value for key, s in chosen.items() if key not in kinds}:
-            values["env"] = spec.pairs(values.get("env") or {}) | variables
+        for key in (key for key in chosen if key not in kinds):
+            variable = spec.convert_field(key, {key: chosen[key].value}, Variables)
+            values["env"] = spec.pairs(values.get("env") or {}) | variable
         for checker in notebook.specs:
             checked = vars(spec.build(checker, values))
             values |= {name: value for name, value in checked.items() if name in values}

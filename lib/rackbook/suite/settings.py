@@ -1,6 +1,6 @@
 """Parameter values as they were typed, on the command line or in a YAML file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import yaml
 
 from rackbook import files, spec
 from rackbook.errors import UsageError
+from rackbook.prose import squash
 
 _MOST_VALUES = 100_000  # YAML's aliases let a small file stand for billions
 
@@ -70,7 +71,7 @@ class _Reader:
         return UsageError(f"{self._origin(node)}: {message}")
 
     def settings(self, root: yaml.Node, *, swept: bool = False) -> Iterator[Setting]:
-        for key, node in self._entries(root):
+        for key, node in self._entries(root, same=squash):
             if key.value.lower() == "sweep" and not swept:
                 yield from self.settings(node, swept=True)
             else:
@@ -78,16 +79,18 @@ class _Reader:
                 value = spec.split(value) if swept else value
                 yield Setting(key.value, value, self._origin(key), swept)
 
-    def _entries(self, node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
+    def _entries(
+        self, node: yaml.Node, same: Callable[[str], str] = str
+    ) -> list[tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
             raise self.refuse(node, "expected `key: value`, with a space after the colon.")
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.refuse(key, "a key must be a plain name.")
-            if key.value in seen:
+            if same(key.value) in seen:
                 raise self.refuse(key, f"{key.value} is given twice. Keep one.")
-            seen.add(key.value)
+            seen.add(same(key.value))
         return list(node.value)
 
     def _value(self, node: yaml.Node) -> Any:

@@ -1,0 +1,141 @@
+"""Each finding, on a curve whose answer is known."""
+
+import pytest
+
+from rackbook.collectives import explain, metrics
+from rackbook.collectives.imported import import_logs
+from support import nccl_log, saturating
+
+H100 = "NVIDIA H100 80GB HBM3"
+IB = "NET/IB : Using [0]mlx5_0:1/IB [RO]; OOB eth0"
+
+
+@pytest.fixture
+def find(tmp_path):
+    def findings(*runs, link_gbit_s=None):
+        (tmp_path / "x.log").write_text("".join(runs))
+        measured = import_logs("x.log")
+        rows = measured.launches.assign(link_gbit_s=link_gbit_s or float("nan"))
+        return {found.code: found for found in measured.findings + explain(rows)}
+
+    return findings
+
+
+def alarms(found):
+    return {code: finding.level for code, finding in found.items() if finding.level != "info"}
+
+
+def test_the_plateau_the_floor_and_the_half_size_of_a_known_curve(find):
+    found = find(*[nccl_log(saturating(175, half=3_500_000))] * 3)
+    assert "175 GB/s" in found["plateau"].text
+    assert "35.0 µs" in found["latency-floor"].text  # 3.5 MB at an algbw of 100 GB/s
+    assert "4 MiB" in found["half-plateau"].text
+    assert not alarms(found)
+    assert "few-launches" not in found
+
+
+def test_no_plateau_floor_or_half_size_is_claimed_where_the_sweep_did_not_reach_it(find):
+    rising = find(nccl_log(saturating(175, powers=range(18, 23))))
+    assert "no-plateau" in rising
+    assert not {"plateau", "latency-floor", "half-plateau"} & rising.keys()
+    assert "plateau" not in find(nccl_log({1 << 33: 175}))
+    assert "half-plateau" not in find(nccl_log(saturating(175, powers=range(28, 34))))
+
+
+def test_a_dip_counts_only_where_every_launch_has_it(find):
+    dipped = nccl_log(saturating(175) | {1 << 26: 80})
+    assert find(dipped, dipped)["dip"].subjects == [1 << 26]
+    assert "dip" not in find(dipped, nccl_log(saturating(175)))
+
+
+def test_launches_that_disagree_are_unstable(find):
+    found = find(*(nccl_log(saturating(rate)) for rate in (100, 100, 70)))
+    assert "30%" in found["unstable"].text
+
+
+def test_wrong_values_are_a_problem(find):
+    assert alarms(find(nccl_log({1024: 1, 2048: 2}, wrong=3))) == {"wrong-values": "problem"}
+    footer_only = nccl_log({1024: 1}).replace("0 OK", "1 FAILED")
+    assert alarms(find(footer_only)) == {"wrong-values": "problem"}
+
+
+def test_one_rank_gets_no_plateau_and_the_advice_on_mpi(find):
+    found = find(nccl_log(saturating(900), "broadcast", ranks=1))
+    assert "MPI=1" in found["one-rank"].text
+    assert "plateau" not in found
+
+
+@pytest.mark.parametrize(
+    ("nodes", "info", "level"),
+    [
+        (2, [IB, "Using network Socket"], "problem"),
+        (2, ["Using network IB", "Using network Socket"], "problem"),
+        (2, [IB, "NET/OFI Selected Provider is tcp", "Using network Libfabric"], "problem"),
+        (2, ["NET/IB : Using [RO]; OOB eth0", "Using network Socket"], "warning"),
+        (2, [IB, "Using network IB"], None),
+        (1, [IB, "Using network Socket"], None),
+        (2, [IB, "Using network Socket", "Channel 00/0 : 0[0] -> 4[0] via P2P/MNNVL"], None),
+        (2, [IB, "Using network Socket", "Channel 00/0 : 0[0] -> 1[1] via P2P/IPC"], "problem"),
+    ],
+)
+def test_sockets_between_nodes_on_rdma_hardware_are_a_problem(find, nodes, info, level):
+    found = find(nccl_log(saturating(10), nodes=nodes, info=info))
+    assert alarms(found).get("transport-sockets") == level
+    assert level or "transport" in found
+
+
+@pytest.mark.parametrize(
+    ("plateau", "powers", "level", "words"),
+    [
+        (470, 35, "info", "It passes"),
+        (420, 35, "warning", "91% of the 460 GB/s pass mark"),
+        (200, 35, "problem", "Azure/azurehpc-health-checks"),
+        (470, 25, "info", "Inconclusive at this size"),
+    ],
+)
+def test_a_plateau_is_held_against_the_pass_mark(find, plateau, powers, level, words):
+    found = find(nccl_log(saturating(plateau, powers=range(10, powers)), gpu=H100))
+    finding = found.get("published") or found["below-published"]
+    assert (finding.level, words in finding.text) == (level, True)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"gpu": "NVIDIA H100 PCIe"},
+        {"gpu": "NVIDIA GH200 120GB"},
+        {"gpu": "NVIDIA GB200"},
+        {"ranks": 4},
+        {"nodes": 2},
+    ],
+)
+def test_other_hardware_is_not_held_against_it(find, other):
+    found = find(nccl_log(saturating(50), **({"gpu": H100} | other)))
+    assert "no-reference" in found
+    assert not alarms(found)
+
+
+@pytest.mark.parametrize(
+    ("plateau", "code", "words"),
+    [
+        (360, "link-rate", "90% of the links' 3,200 Gbit/s"),
+        (487, "link-rate", "Tree algorithms"),
+        (100, "below-link-rate", "That is low"),
+    ],
+)
+def test_a_plateau_is_held_against_the_link_rate(find, plateau, code, words):
+    log = nccl_log(saturating(plateau), ranks=16, nodes=2)
+    assert words in find(log, link_gbit_s=3200)[code].text
+
+
+def test_alltoall_is_not_held_against_a_rings_rate(find):
+    assert not alarms(find(nccl_log(saturating(50), "alltoall", 16, 2), link_gbit_s=3200))
+
+
+def test_metrics_have_one_value_a_launch_and_mark_the_launch_that_died(tmp_path):
+    died = nccl_log(saturating(100, powers=range(10, 20))).partition("# Out of")[0]
+    (tmp_path / "x.log").write_text(nccl_log(saturating(100)) + nccl_log(saturating(200)) + died)
+    rows = metrics(import_logs("x.log").launches)
+    assert not rows.duplicated(["case", "x", "metric", "launch"]).any()
+    assert list(rows["value"][rows["metric"] == "plateau_gb_s"].round()) == [100, 200]
+    assert list(rows["complete"][rows["metric"] == "latency_us"]) == [True, True, False]

@@ -1,0 +1,67 @@
+"""notebooks/collectives.ipynb, in each of the ways that it is run."""
+
+import os
+import signal
+import sys
+
+import psutil
+
+import rackbook
+from rackbook.collectives.measurement import SUMMARY
+from support import COLLECTIVES, nccl_log, wait_until
+
+
+def test_rackbook_run_measures_and_prints_the_reports_path(tmp_path, cli):
+    values = ["-p", "collectives=AllReduce,alltoall", "-p", "max_bytes=64k", "-p", "launches=2"]
+    command = cli("run", "collectives", *values, "-p", "device=cpu", "--out", "o").finish(0)
+    command.assert_nothing_is_left()
+    result = rackbook.load(tmp_path / "o/collectives")
+    assert command.output.endswith(f"Report: {result.folder.report}\n")
+    assert all(finding.text in command.output for finding in result.findings)
+    summary = result.tables["summary"]
+    assert list(summary)[: len(SUMMARY)] == SUMMARY
+    assert list(summary["bytes"]) == [1024 << n for n in range(7)] * 2
+    assert set(result.tables["metrics"]["launch"]) == {0, 1}
+    assert result.folder.report.read_text().count("Gloo on CPU, 2 ranks") == 3  # on each figure
+    assert "CPU, not GPU" in (tmp_path / "o/index.html").read_text()
+    kept = {path.name for path in result.folder.path.iterdir()}
+    assert kept == {"notebook.ipynb", "report.html", "result.json", "tables", "logs"}
+
+
+def test_plain_papermill_makes_its_own_run_folder(tmp_path, spawn):
+    values = {"max_bytes": "8M", "min_bytes": "4 MiB", "collectives": "reduce,gather"}
+    values |= {"cuda_graph": "false", "launches": "1", "env": "NCCL_ALGO=Ring", "device": "cpu"}
+    arguments = [word for name, value in values.items() for word in ("-p", name, value)]
+    spawn(sys.executable, "-m", "papermill", COLLECTIVES, "out.ipynb", *arguments).finish(0)
+    result = rackbook.load(next(tmp_path.glob("outputs/*/collectives")))
+    assert (result.status, result.parameters["max_bytes"]) == ("passed", 8 << 20)
+    assert list(result.tables["summary"]["bytes"]) == [4 << 20, 8 << 20] * 2
+    assert result.environment["variables"]["NCCL_ALGO"] == "Ring"
+
+
+def test_sizes_measured_before_a_rank_is_killed_are_drawn_and_marked(tmp_path, cli):
+    values = ["-p", "collectives=all_reduce", "-p", "max_bytes=64M", "-p", "iterations=100"]
+    command = cli("run", "collectives", *values, "-p", "device=cpu", "--out", "o")
+    samples = tmp_path / "o/collectives/samples/samples/0-1.jsonl"
+    wait_until(lambda: samples.exists() and samples.read_text().count("\n") > 2)
+    children = psutil.Process(command.process.pid).children(recursive=True)
+    os.kill(next(p.pid for p in children if p.environ().get("RANK") == "1"), signal.SIGKILL)
+    command.finish(1).assert_nothing_is_left()
+    result = rackbook.load(tmp_path / "o/collectives")
+    assert "was killed (signal 9) during all_reduce at" in result.error
+    assert len(result.tables["summary"]) >= 2
+    assert not result.tables["summary"]["complete"].any()
+    assert not result.tables["metrics"]["complete"].any()
+    assert "(some incomplete)" in result.folder.report.read_text()
+
+
+def test_a_log_with_no_rows_still_gets_a_report_and_exits_3(tmp_path, cli):
+    header = nccl_log({1024: 1}).partition("#  size")[0]
+    (tmp_path / "x.log").write_text(header + "a: Test CUDA failure common.cu:1 'out of memory'\n")
+    assert "out of memory" in cli("run", "collectives", "-p", "logs=x.log").finish(3).output
+
+
+def test_a_file_that_is_no_log_fails_by_name(tmp_path, cli):
+    (tmp_path / "x.log").write_text("hello")
+    output = cli("run", "collectives", "-p", "logs=x.log").finish(1).output
+    assert "x.log: not nccl-tests or rccl-tests output" in output

@@ -1,0 +1,56 @@
+import os
+from contextlib import suppress
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import RACKBOOK, SHARED, Command, need
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Each test works in its own folder, away from the developer's settings and allocation."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rackbook.toml").touch()
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "RACKBOOK_")) and name != "SLURM_TESTBED_DIR":
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start commands in the background, and end whatever a failed test leaves of them."""
+    commands = []
+
+    def start(*command, env=None):
+        commands.append(Command(command, tmp_path, env))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        for process in command.survivors():
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@pytest.fixture
+def cli(spawn):
+    return lambda *arguments, env=None: spawn(*RACKBOOK, *arguments, env=env)
+
+
+@pytest.fixture(scope="session")
+def real_logs():
+    folder = SHARED / "data" / "nccl-tests"
+    need(folder.is_dir(), "the real nccl-tests logs are not beside the checkout")
+    return folder

@@ -1,0 +1,47 @@
+import pandas as pd
+import pytest
+
+from rackbook.record.provenance import tuning_variables
+from rackbook.record.secrets import is_secret
+from support import write_notebook
+
+WORKER = """
+def worker(rank):
+    import os
+    print(os.environ["HF_TOKEN"])
+    rank.record(said=os.environ["HF_TOKEN"])
+"""
+
+
+@pytest.mark.parametrize("name", ["HF_TOKEN", "api_key", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD"])
+def test_secrets_are_known_by_name(name):
+    assert is_secret(name)
+
+
+@pytest.mark.parametrize("name", ["NCCL_IB_PKEY", "input_tokens", "tokenizer", "key_length"])
+def test_ordinary_names_are_not_secrets(name):
+    assert not is_secret(name)
+
+
+def test_only_tuning_variables_are_recorded():
+    names = ["NCCL_ALGO", "FI_PROVIDER", "OMP_NUM_THREADS", "NCCL_AUTH_TOKEN", "HOME", "FILE"]
+    assert set(tuning_variables(dict.fromkeys(names, "x"))) == set(names[:3])
+
+
+def test_no_secret_reaches_a_run_folder(tmp_path, cli):
+    write_notebook(
+        tmp_path / "leaky.ipynb",
+        WORKER,
+        "import os, rackbook\nrun = rackbook.start('leaky')\nrun.launch(worker)",
+        "run.add(rackbook.Finding('info', 'x', url))\nprint(url, api_key, dict(os.environ))",
+        "raise RuntimeError(os.environ['HF_TOKEN'])",
+        parameters="url = ''\napi_key = ''\nlaunches = 1",
+    )
+    url = "url=https://me:hush1@example.test/v1?key=hush2&page=1"
+    arguments = ["run", "leaky", "--out", "o", "-p", url, "-p", "api_key=hush3"]
+    command = cli(*arguments, env={"HF_TOKEN": "hf_hush4_abc"}).finish(1)
+    assert "hush" not in command.output
+    assert "example.test/v1" in (tmp_path / "o/leaky/result.json").read_text()
+    for path in filter(lambda path: path.is_file(), (tmp_path / "o").rglob("*")):
+        text = pd.read_parquet(path).to_csv() if path.suffix == ".parquet" else path.read_text()
+        assert "hush" not in text, path

@@ -1,0 +1,101 @@
+"""Reports and JupyterLab in a real Chromium."""
+
+import os
+import secrets
+import shutil
+import socket
+import sys
+import json
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import rackbook
+from support import COLLECTIVES, nccl_log, need, saturating, wait_until
+
+NASTY = "<script>document.title='x'<_script>$x^$=1+1"
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    need(chromium, "Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_page(viewport={"width": 1280, "height": 800})
+        browser.close()
+
+
+def test_a_report_opens_offline_with_findings_first_and_text_as_text(tmp_path, cli, page):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/good.log").write_text(nccl_log(saturating(400)) * 2)
+    (tmp_path / f"logs/{NASTY}.log").write_text(nccl_log(saturating(40)))
+    cli("run", "collectives", "-p", "logs=logs", "--out", "o").finish(0)
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.context.set_offline(True)
+    page.goto((tmp_path / "o/index.html").as_uri())
+    expect(page.locator("td", has_text=NASTY)).to_be_visible()
+    page.get_by_role("link", name="collectives").click()
+
+    expect(page.locator("h1")).to_have_text("How fast are the collectives?")
+    expect(page.locator(".findings li").first).to_be_in_viewport()
+    expect(page.locator(".findings li").first).to_contain_text(f"slow in {NASTY}")
+    expect(page.locator("script")).to_have_count(0)
+    expect(page.locator(".highlight").first).to_be_hidden()
+    images = page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth > 0 && !!i.alt)")
+    assert images == [True] * 3
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert [url for url in fetched if not url.startswith("data:")] == [
+        (tmp_path / "o" / name).as_uri() for name in ("index.html", "collectives/report.html")
+    ]
+
+
+def test_run_all_in_jupyterlab_shows_progress_and_works_twice_after_an_interrupt(
+    tmp_path, spawn, page
+):
+    notebook = json.loads(COLLECTIVES.read_text())
+    parameters = next(cell for cell in notebook["cells"] if cell["id"] == "parameters")
+    parameters["source"].append('\ncollectives = "all_reduce"\nlaunches = 2\ndevice = "cpu"')
+    (tmp_path / "c.ipynb").write_text(json.dumps(notebook))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, token = listener.getsockname()[1], secrets.token_hex()
+    server = spawn(
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", f"--port={port}"),
+        *(
+            "--LabApp.expose_app_in_browser=True",
+            "--LabApp.news_url=",
+            "--LabApp.extension_manager=readonly",
+        ),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        *["--allow-root"] * (os.geteuid() == 0),
+        env={"JUPYTER_TOKEN": token, "HOME": str(tmp_path)},
+    )
+    wait_until(lambda: "is running at" in server.output)
+    page.set_viewport_size({"width": 1280, "height": 6000})
+    page.goto(f"http://127.0.0.1:{port}/lab/tree/c.ipynb?token={token}")
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.isReady")
+
+    def run_all():
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+
+    def statuses():
+        results = map(
+            rackbook.load, (path.parent for path in tmp_path.glob("outputs/*/*/result.json"))
+        )
+        return [result.status for result in sorted(results, key=lambda result: result.started)]
+
+    run_all()
+    expect(page.get_by_text("left, launch 1 of 2, all_reduce at")).to_be_visible(timeout=60_000)
+    page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
+    wait_until(lambda: statuses() == ["interrupted"])
+    assert not [process for process in server.survivors() if "RANK" in process.environ()]
+    for times in (1, 2):
+        run_all()
+        wait_until(lambda times=times: statuses() == ["interrupted"] + ["passed"] * times)
+    expect(page.locator(".jp-OutputArea img")).to_have_count(3)
+    expect(page.get_by_text("These are CPU figures")).to_be_visible()
+    assert all(
+        len(rackbook.load(p).tables["summary"]) == 15
+        for p in sorted(tmp_path.glob("outputs/*/*"))[1:]
+    )

@@ -1,0 +1,171 @@
+"""However a run ends: a true status, no process left, the samples kept, and the cause on top."""
+
+import html
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import rackbook
+from support import RACKBOOK, need, rank_pids, wait_until, write_benchmark, write_notebook
+
+
+def ended(command, folder, status, cause):
+    command.finish(1).assert_nothing_is_left()
+    result = rackbook.load(folder)
+    assert (result.status, cause in result.error) == (status, True), result.error
+    top = (folder / "report.html").read_text().partition("</header>")[0]
+    assert result.error in html.unescape(top)
+    assert result.error in command.output
+    return result
+
+
+@pytest.fixture
+def measuring(tmp_path, cli):
+    """A run whose two ranks have each recorded three samples, and go on."""
+
+    def start(*arguments):
+        write_benchmark(tmp_path / "own.ipynb")
+        return cli("run", "own", "--out", "o", *arguments), rank_pids(tmp_path)
+
+    return start
+
+
+def assert_kept(result, shown="shown: 6 samples"):
+    samples = result.tables["samples"]
+    assert (len(samples), samples["complete"].any()) == (6, False)
+    assert shown in result.folder.report.read_text()
+
+
+def test_one_notebooks_failure_does_not_stop_the_next(tmp_path, cli):
+    start = "import rackbook, pandas\nrun = rackbook.start('x')\n"
+    write_notebook(
+        tmp_path / "a.ipynb", start + "run.save('t', pandas.DataFrame({'v': [1]}))", "1/0"
+    )
+    write_notebook(tmp_path / "b.ipynb", "import sys; sys.exit(0)", "print('unreached')")
+    write_notebook(tmp_path / "c.ipynb", "import os; os._exit(0)")
+    write_notebook(tmp_path / "d.ipynb", start + "run.skip('it needs a unicorn')", "1/0")
+    write_notebook(
+        tmp_path / "e.ipynb", "import subprocess as s; s.Popen(['setsid', 'sleep', '99'])"
+    )
+    command = cli("run", *"abcde", "--out", "o")
+    assert len(ended(command, tmp_path / "o/a", "failed", "ZeroDivisionError").tables["t"]) == 1
+    ended(command, tmp_path / "o/b", "failed", "sys.exit(0)")
+    ended(command, tmp_path / "o/c", "failed", "the kernel exited with status 0")
+    ended(command, tmp_path / "o/d", "skipped", "it needs a unicorn")
+    assert rackbook.load(tmp_path / "o/e").status == "passed"
+    index = (tmp_path / "o/index.html").read_text()
+    assert all(f'href="{name}/report.html"' in index for name in "abcde")
+
+
+def test_a_killed_rank(tmp_path, measuring):
+    command, pids = measuring()
+    os.kill(pids[1], signal.SIGKILL)
+    result = ended(command, tmp_path / "o/own", "failed", "was killed (signal 9) during the long")
+    assert result.error.startswith("rank 1 on ")
+    assert_kept(result)
+
+
+def test_a_frozen_rank(tmp_path, cli):
+    worker = """
+def worker(rank):
+    import os, signal, torch.distributed as dist
+    rank.join()
+    for step in range(3):
+        rank.record(step=step)
+    rank.progress("the barrier")
+    if rank.index == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    dist.barrier()
+"""
+    write_benchmark(tmp_path / "own.ipynb", worker)
+    command = cli("run", "own", "--out", "o", "-p", "timeout=10")
+    result = ended(command, tmp_path / "o/own", "failed", "froze during the barrier")
+    assert result.error.startswith("rank 1 on ")
+    assert_kept(result)
+
+
+def test_a_dead_kernel(tmp_path, measuring):
+    command, pids = measuring()
+    psutil.Process(pids[0]).parent().kill()
+    result = ended(command, tmp_path / "o/own", "failed", "the kernel was killed (signal 9)")
+    assert_kept(result, shown="Measured before it stopped")
+
+
+@pytest.mark.parametrize(("how", "cause"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "SIGTERM")])
+def test_an_interrupt_ends_the_run_and_resume_takes_it_up(tmp_path, measuring, cli, how, cause):
+    write_notebook(tmp_path / "later.ipynb", "1")
+    command, _ = measuring("later")
+    os.killpg(command.process.pid, how)
+    assert_kept(ended(command, tmp_path / "o/own", "interrupted", cause))
+    assert not (tmp_path / "o/later").exists()
+    assert "not run" in (tmp_path / "o/index.html").read_text()
+    if how == signal.SIGTERM:
+        (tmp_path / "enough").touch()
+        cli("resume", "o").finish(0)
+        statuses = [
+            rackbook.load(tmp_path / "o" / n).status for n in ("own", "own.attempt-1", "later")
+        ]
+        assert statuses == ["passed", "interrupted", "passed"]
+
+
+def test_a_second_ctrl_c_ends_a_cell_that_will_not_stop(tmp_path, cli):
+    deaf = "import signal, time\nsignal.signal(15, signal.SIG_IGN)\nopen('in', 'w')\ntime.sleep(99)"
+    write_notebook(tmp_path / "deaf.ipynb", deaf)
+    command = cli("run", "deaf", "--out", "o")
+    wait_until((tmp_path / "in").exists)
+    command.process.send_signal(signal.SIGINT)
+    wait_until((tmp_path / "o/deaf/report.html").exists)
+    command.process.send_signal(signal.SIGINT)
+    ended(command, tmp_path / "o/deaf", "interrupted", "Ctrl-C")
+
+
+def test_after_the_runner_itself_is_killed_status_tells_the_truth(tmp_path, measuring, cli):
+    command, _ = measuring()
+    assert "another run is writing" in cli("run", "own", "--out", "o").finish(2).output
+    command.process.kill()
+    command.finish().assert_nothing_is_left()
+    result = ended(cli("status", "o"), tmp_path / "o/own", "failed", "was killed")
+    assert_kept(result, shown="Measured before it stopped")
+
+
+def test_sigterm_to_plain_papermill(tmp_path, spawn):
+    write_benchmark(tmp_path / "own.ipynb")
+    command = spawn(sys.executable, "-m", "papermill", "own.ipynb", "out.ipynb")
+    rank_pids(tmp_path)
+    command.process.terminate()
+    command.finish().assert_nothing_is_left()
+    result = rackbook.load(next(tmp_path.glob("outputs/*/own")))
+    assert (result.status, len(result.tables["samples"])) == ("interrupted", 6)
+
+
+@pytest.fixture
+def on_tmpfs(tmp_path, spawn):
+    """Run with a real small file system at `disk`, and keep a copy of what it held."""
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    (tmp_path / "disk").mkdir()
+    mount = [*unshare, "mount", "-t", "tmpfs", "none", "disk"]
+    need(sys.platform == "linux" and not subprocess.run(mount).returncode, "cannot mount a tmpfs")
+    script = 'mount -t tmpfs -o "$0" none disk && "$@"; status=$?; cp -r disk copy; exit $status'
+    return lambda options, *command: spawn(
+        *unshare, "sh", "-c", script, options, *RACKBOOK, *command
+    )
+
+
+def test_a_disk_that_fills_up(tmp_path, on_tmpfs):
+    worker = "def worker(rank):\n    while True:\n        rank.record(text='x' * 5000)"
+    write_benchmark(tmp_path / "own.ipynb", worker)
+    command = on_tmpfs("size=2m", "run", "own", "--out", "disk")
+    result = ended(command, tmp_path / "copy/own", "failed", "no space left on device")
+    assert "--out" in result.error
+    assert list(result.folder.path.rglob("*.jsonl")) or len(result.tables["samples"])
+
+
+@pytest.mark.parametrize(("options", "cause"), [("ro", "read-only"), ("size=4k", "no space left")])
+def test_a_folder_that_cannot_be_written(on_tmpfs, options, cause):
+    output = on_tmpfs(options, "run", "collectives", "--out", "disk/o").finish(1).output
+    assert cause in output
+    assert "folder with --out" in output

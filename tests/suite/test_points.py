@@ -1,0 +1,122 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rackbook.errors import UsageError
+from rackbook.suite import catalog, settings
+from rackbook.suite.points import points
+from support import write_notebook
+
+CLEAN = "collectives: [all_reduce, alltoall]\nmax_bytes: 8G\nenv:\n  NCCL_ALGO: Ring\n"
+
+
+def plan(*values, sweeps=(), file=None, preset="quick", names=("collectives",)):
+    typed = [*settings.from_file(file)] if file else []
+    typed += [*settings.from_options(values), *settings.from_options(sweeps, swept=True)]
+    return points(catalog.select(names), typed, preset)
+
+
+@pytest.fixture
+def from_text(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "p.yaml").write_bytes(text.encode(encoding))
+        return plan(file=tmp_path / "p.yaml")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "---\ncollectives: AllReduce, all-to-all\nmax_bytes: 8 GiB # big\nenv: NCCL_ALGO=Ring\n---\n",
+        "Collectives:\n- all_reduce_perf\n- ALLTOALL\nmax-bytes:\xa0“8g”\nNCCL_ALGO: 'Ring'",
+    ],
+)
+def test_a_file_as_people_type_it_reads_as_a_clean_one(from_text, text, encoding):
+    (clean,) = from_text(CLEAN)
+    assert clean.parameters["max_bytes"] == 2**33
+    assert from_text(text, encoding) == [clean]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nmax_byte: 8M", "line 2: collectives has no parameter 'max_byte'. Did you mean"),
+        ("seed: 1\n\nmax_bytes: 8X", "line 3: max_bytes: '8X' is not a size"),
+        ("seed: 1\nseed: 2", "line 2: seed is given twice"),
+        ("max_bytes: 1M\nmax-bytes: 2M", "line 2: max-bytes is given twice"),
+        ("env:\n\tA: 1", "line 2: .*not tabs"),
+        ("seed: 1\nmax_bytes=8M\nwarmup: 1", "line 2"),
+        ("max_bytes:8M", "line 1: .*space after the colon"),
+        ("seed: 1\niterations:", "line 2: iterations: it needs a value"),
+        ("seed: 1\nNCCL_ALGO: [a, b]", "line 2: .*needs one value"),
+        ("seed: 1\n---\nseed: 2", "line 3: a second document"),
+        ("seed: 1\n\x00", "line 2: this is not text"),
+        ("sizes: &a [*a]", "contains itself"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named_with_its_line(from_text, text, message):
+    with pytest.raises(UsageError, match=message):
+        from_text(text)
+
+
+@given(st.text(":-[]{}&*!|>'\"#, \n\tseed1Kv"))
+def test_any_file_is_read_or_refused_plainly(from_text, text):
+    try:
+        assert from_text(text)
+    except UsageError as error:
+        assert "p.yaml" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("collectives=all_reduc", "Did you mean 'all_reduce'"),
+        ("device=gpu", "cpu"),
+        ("launches=0", "out of range"),
+        ("iterations=ten", "whole number"),
+        ("min_bytes=1G", "below min_bytes"),
+        ("logs=absent.log", "no file found"),
+        ("engine=nccl_tests", "where its binaries are"),
+        ("env=HF_TOKEN=x", "looks like a secret"),
+        ("max_bytes", "KEY=VALUE"),
+    ],
+)
+def test_a_bad_value_is_refused_with_a_remedy(value, message):
+    with pytest.raises(UsageError, match=message):
+        plan(value)
+
+
+def test_the_full_preset_is_overridden_by_the_file_and_then_the_command_line(tmp_path):
+    (tmp_path / "p.yaml").write_text("seed: 5\nlaunches: 7")
+    (point,) = plan("seed=6", file=tmp_path / "p.yaml", preset="full")
+    names = ["min_bytes", "max_bytes", "warmup", "iterations", "launches", "seed"]
+    assert [point.parameters[name] for name in names] == [1024, 2**33, 5, 100, 7, 6]
+
+
+def test_a_parameter_goes_to_the_notebooks_that_have_it(tmp_path):
+    write_notebook(tmp_path / "own.ipynb", parameters="seed = 0\njob = ''")
+    ours, own = plan("seed=3", "job=12345_7", "warmup=9", names=["all", "own.ipynb"])
+    assert (ours.parameters["seed"], ours.parameters["warmup"]) == (3, 9)
+    assert own.parameters == {"seed": 3, "job": "12345_7"}
+
+
+def test_a_sweep_is_the_product_of_its_values():
+    swept = plan(sweeps=["max_bytes=1M,2M", "NCCL_ALGO=Ring,Tree,../x"])
+    assert len({point.name for point in swept}) == 6
+    assert swept[1].name == "collectives-max_bytes=1M-NCCL_ALGO=Tree"
+    assert swept[1].parameters["env"] == {"NCCL_ALGO": "Tree"}
+    assert "/" not in swept[2].name
+
+
+def test_values_that_hold_commas_are_swept_from_a_file(from_text):
+    swept = from_text("sweep:\n  sizes:\n    - 1K,2K\n    - [4K]")
+    assert [point.parameters["sizes"] for point in swept] == [[1024, 2048], [4096]]
+
+
+def test_a_sweep_past_the_limit_is_refused():
+    values = ",".join(map(str, range(1, 100)))
+    with pytest.raises(UsageError, match="9,801 points"):
+        plan(sweeps=[f"seed={values}", f"warmup={values}"])

@@ -1,0 +1,153 @@
+"""Running rackbook as its users do, and looking at what it leaves."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+COLLECTIVES = ROOT / "notebooks" / "collectives.ipynb"
+RACKBOOK = [sys.executable, "-m", "rackbook"]
+SMALL = ["-p", "collectives=all_reduce", "-p", "max_bytes=8K", "-p", "launches=1"]
+
+# A worker that records three samples and then goes on until something stops it.
+ENDLESS = """
+def worker(rank):
+    import os, pathlib, time
+    for step in range(3):
+        rank.record(step=step, time_us=10.0)
+    pathlib.Path(f"pid-{rank.index}.tmp").write_text(str(os.getpid()))
+    os.rename(f"pid-{rank.index}.tmp", f"pid-{rank.index}")
+    while not os.path.exists("enough"):
+        rank.progress("the long step")
+        time.sleep(0.1)
+"""
+
+
+def need(present, reason):
+    """Skip where a real part is absent, except under CI, which must have them all."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+class Command:
+    """A command in the background, whose descendants can all be found by a mark."""
+
+    def __init__(self, command, cwd, env=None):
+        self.mark = uuid.uuid4().hex
+        self._log = Path(cwd, f".output-{self.mark}")
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=cwd,
+                env={**os.environ, "TEST_MARK": self.mark, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def finish(self, status=None, timeout=180):
+        self.process.wait(timeout)
+        assert status is None or self.process.returncode == status, self.output
+        assert "Traceback" not in self.output or "papermill" in self.process.args, self.output
+        return self
+
+    def survivors(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+    def assert_nothing_is_left(self):
+        wait_until(lambda: not self.survivors(), 15)
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def rank_pids(folder, ranks=2):
+    """The process of each rank of ENDLESS, once all have recorded their samples."""
+    paths = [folder / f"pid-{rank}" for rank in range(ranks)]
+    wait_until(lambda: all(path.exists() for path in paths))
+    return [int(path.read_text()) for path in paths]
+
+
+def write_notebook(path, *sources, parameters=None, **settings):
+    def code(source, tags=()):
+        cell = {"cell_type": "code", "source": source.strip(), "metadata": {"tags": list(tags)}}
+        return cell | {"id": uuid.uuid4().hex[:8], "outputs": [], "execution_count": None}
+
+    cells = [code(parameters, ["parameters"])] if parameters else []
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    document = {
+        "nbformat": 4,
+        "nbformat_minor": 5,
+        "metadata": {"kernelspec": kernel, "rackbook": settings},
+        "cells": cells + [code(source) for source in sources],
+    }
+    path.write_text(json.dumps(document))
+    return path
+
+
+def write_benchmark(path, worker=ENDLESS, parameters=""):
+    """A user's own notebook: launch a worker, and then show what it measured."""
+    return write_notebook(
+        path,
+        worker,
+        f"import rackbook\nrun = rackbook.start({path.stem!r})\nsamples = run.launch(worker)",
+        "print(f'shown: {len(samples)} samples')",
+        "run.finish()",
+        parameters=f"launches = 1\ntimeout = 60\nranks_per_node = None\n{parameters}",
+    )
+
+
+def nccl_log(rates, collective="all_reduce", ranks=8, nodes=1, gpu="NVIDIA X1", wrong=0, info=()):
+    """A run in nccl-tests' current layout, from {bytes: bus bandwidth in GB/s}."""
+    from rackbook.collectives.conventions import REDUCING, ROOTED, bus_factor
+
+    per_node = ranks // nodes
+    lines = [f"# Collective test starting: {collective}_perf", "# nThread 1 nGpus 1 minBytes 8"]
+    lines += [
+        f"#  Rank {rank:2} Group  0 Pid {100 + rank:6} on {f'7host{rank // per_node}':>10} "
+        f"device {rank % per_node:2} [0000:{rank % per_node:02x}:00] {gpu}"
+        for rank in range(ranks)
+    ]
+    lines += [f"7host0:100:100 [0] NCCL INFO {message}" for message in info]
+    lines += ["#" + " " * 60 + "out-of-place" + " " * 20 + "in-place"]
+    lines += ["#  size  count  type  redop  root" + "  time  algbw  busbw #wrong" * 2]
+    redop = "sum" if collective in (*REDUCING, "sendrecv") else "none"
+    root = 0 if collective in ROOTED else -1
+    for size, busbw in rates.items():
+        algbw = busbw / (bus_factor(collective, ranks) or 1)
+        half = f"  {size / algbw / 1e3:7.2f}  {algbw:6.2f}  {busbw * (ranks > 1):6.2f}  "
+        second = "N/A" if collective in ("alltoall", "sendrecv") else wrong
+        start = f"{size:12}  {size // 4:12}  {'float':>8}  {redop:>6}  {root:6}"
+        lines.append(f"{start}{half}{wrong:5}{half}{second:>5}")
+    lines.append(f"# Out of bounds values : {'2 FAILED' if wrong else '0 OK'}")
+    lines.append(f"# Avg bus bandwidth    : {sum(rates.values()) / len(rates):g}")
+    return "\n".join(lines) + "\n"
+
+
+def saturating(plateau, half=1 << 22, powers=range(10, 35)):
+    """The curve of a link with a fixed cost for each call."""
+    return {1 << power: plateau / (1 + half / (1 << power)) for power in powers}

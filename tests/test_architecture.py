@@ -1,0 +1,53 @@
+import ast
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+PACKAGE = ROOT / "lib" / "rackbook"
+TOPICS = {"collectives"}
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0]
+        allowed = {own, *{"__main__.py": ["cli"], "cli": ["suite"]}.get(own, [])}
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("rackbook"):
+                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                assert not set(used) & ({"cli", "suite", *TOPICS} - allowed), path
+
+
+def modules_after(code):
+    report = "import sys, atexit; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{report}\n{code}"], capture_output=True, check=True
+    )
+    return set(done.stderr.decode().split())
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["run", "all", "--dry-run"]])
+def test_commands_that_run_nothing_import_nothing_heavy(arguments):
+    loaded = modules_after(f"sys.argv[1:] = {arguments}; from rackbook.cli import main; main()")
+    assert "click" in loaded
+    assert not loaded & {"pandas", "torch", "papermill", "matplotlib"}
+
+
+def test_what_a_notebook_imports_leaves_torch_out():
+    loaded = modules_after("from rackbook import *; from rackbook.collectives import *")
+    assert "seaborn" in loaded
+    assert "torch" not in loaded
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_asks_a_question_explains_its_parameters_and_has_no_outputs(path):
+    from rackbook.suite import catalog
+
+    notebook = catalog.read(path)
+    assert re.fullmatch(r"[A-Z].+\?", notebook.question)
+    assert all(parameter.help for parameter in notebook.parameters.values())
+    assert not any(cell.get("outputs") for cell in json.loads(path.read_text())["cells"])

@@ -1,0 +1,33 @@
+import pytest
+
+from rackbook import files
+from rackbook.errors import UsageError
+
+
+def test_files_folders_globs_and_lists_give_each_file_once_in_natural_order(tmp_path):
+    (tmp_path / "logs" / "deep").mkdir(parents=True)
+    for name in ("n10.log", "n2.log", "deep/a[1].log", ".hidden"):
+        (tmp_path / "logs" / name).touch()
+
+    def names(paths):
+        return [path.name for path in files.find(paths)]
+
+    assert names("logs") == ["a[1].log", "n2.log", "n10.log"]
+    assert names("logs/n*.log") == ["n2.log", "n10.log"]
+    assert names(tmp_path / "logs/deep/a[1].log") == ["a[1].log"]
+    assert names(["logs/n10.log", "logs"]) == ["n10.log", "a[1].log", "n2.log"]
+
+
+@pytest.mark.parametrize("pattern", ["absent.log", "*.log", ""])
+def test_a_pattern_that_finds_nothing_is_an_error(pattern):
+    with pytest.raises(UsageError, match="no file found"):
+        files.find(pattern)
+
+
+def test_input_past_the_limits_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "huge.yaml").write_text("#" * (files.MAX_TYPED + 1))
+    with pytest.raises(UsageError, match="over 1 MiB"):
+        files.read_typed(tmp_path / "huge.yaml")
+    monkeypatch.setattr(files, "MAX_FILES", 1)
+    with pytest.raises(UsageError, match="Name fewer"):
+        files.find(tmp_path)
