@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 COLLECTIVES = ROOT / "notebooks" / "collectives.ipynb"
 RACKBOOK = [sys.executable, "-m", "rackbook"]
-SMALL = ["-p", "collectives=all_reduce", "-p", "max_bytes=8K", "-p", "launches=1"]
+TWO_NODES = ["--nodelist", "node[1-2]"]  # named, since Slurm does not always give the first ones
 
 # A worker that records three samples and then goes on until something stops it.
 ENDLESS = """

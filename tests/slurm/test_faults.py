@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import rackbook
-from support import rank_pids, wait_until, write_benchmark, write_notebook
+from support import TWO_NODES, rank_pids, wait_until, write_benchmark, write_notebook
 
 pytestmark = pytest.mark.slurm
 
@@ -31,7 +31,7 @@ def worker(rank):
 def submit(tmp_path, cluster):
     def start(*arguments, **worker):
         write_benchmark(tmp_path / "own.ipynb", **worker)
-        return cluster.cli("run", "own", "--slurm", "--nodes", "2", "--out", "o", *arguments)
+        return cluster.cli("run", "own", "--slurm", *TWO_NODES, "--out", "o", *arguments)
 
     return start
 
@@ -76,6 +76,23 @@ def test_a_node_dies(tmp_path, cluster, submit, ended, node):
     assert ({"node1", "node2"} - {node}).pop() not in result.error
 
 
+def test_a_node_dies_unnoticed_by_the_ranks_and_the_requeued_job_does_not_pass(
+    tmp_path, cluster, submit, ended
+):
+    submit().finish(0)
+    rank_pids(tmp_path)
+    (job,) = cluster.jobs()
+    cluster.admin("kill", "node2")
+    try:
+        wait_until(lambda: cluster.ask("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
+    finally:
+        cluster.admin("revive", "node2")
+    (tmp_path / "enough").touch()
+    cluster.ask("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_until(lambda: not cluster.jobs())
+    ended(cluster.cli("status", "o"), "failed", "node2")
+
+
 def test_the_time_limit_comes(tmp_path, submit, ended):
     result = ended(submit("--wait", "--time", "1"), "interrupted", "time limit")
     assert "shown: 6 samples" in result.folder.report.read_text()
@@ -84,9 +101,7 @@ def test_the_time_limit_comes(tmp_path, submit, ended):
 def test_scancel_and_then_resume_runs_only_what_has_not_passed(tmp_path, cluster, ended):
     write_notebook(tmp_path / "first.ipynb", "open('runs', 'a').write('x')")
     write_benchmark(tmp_path / "own.ipynb")
-    submitted = cluster.cli("run", "first", "own", "--slurm", "--nodes", "2", "--out", "o").finish(
-        0
-    )
+    submitted = cluster.cli("run", "first", "own", "--slurm", *TWO_NODES, "--out", "o").finish(0)
     rank_pids(tmp_path)
     assert "RUNNING on node[1-2]" in cluster.cli("status", "o").finish(0).output
     assert "still going" in cluster.cli("resume", "o").finish(2).output

@@ -11,7 +11,7 @@ import pytest
 import rackbook
 from rackbook.collectives import read_logs
 from rackbook.collectives.binaries import split_variables
-from support import need
+from support import TWO_NODES, need
 
 pytestmark = pytest.mark.slurm
 
@@ -52,7 +52,7 @@ def run(tmp_path, cluster, log):
         values += ("device=cpu", "launches=1", "min_bytes=8", "max_bytes=128M", "dtype=fp16")
         root = dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
         return cluster.cli(
-            *("run", "collectives", "--slurm", "--nodes", "2", "--gpus-per-node", "4"),
+            *("run", "collectives", "--slurm", *TWO_NODES, "--gpus-per-node", "4"),
             *("--wait", "--out", "o", *(word for value in values for word in ("-p", value))),
             env=root | {"OMPI_MCA_btl": "self,tcp", "NCCL_IB_TC": "106", "PATH": os.defpath},
         )

@@ -19,7 +19,7 @@ WHO = """
 def worker(rank):
     import os
     rank.record(local=rank.local_index, world=rank.world_size, **{
-        name: os.environ.get(name, "")
+        name: os.environ.get(name, "unset")
         for name in ("SLURM_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES", "NCCL_ALGO", "INSIDE")
     })
 """
@@ -67,7 +67,7 @@ def test_a_sites_settings_reach_the_script_and_the_ranks(tmp_path, cluster):
     (tmp_path / "bin/module").chmod(0o755)
     (tmp_path / ".bash_profile").write_text(f"PATH={tmp_path}/bin:$PATH")
     (tmp_path / "rackbook.toml").write_text(
-        f'nodes = 2\ngpus_per_node = 4\naccount = "lab"\nmodules = ["cuda/12.8"]\n'
+        f'nodelist = "node[1-2]"\ngpus_per_node = 4\naccount = "lab"\nmodules = ["cuda/12.8"]\n'
         f'prefix = "env INSIDE=yes NCCL_ALGO=Image"\npython = "{sys.executable}"\n'
         '[env]\nNCCL_ALGO = "Tree"'
     )
@@ -145,6 +145,14 @@ def test_the_example_batch_scripts_run(tmp_path, cluster, example):
     assert "collectives: 0%" in next(tmp_path.glob("*.log")).read_text()
 
 
+def test_a_job_that_binds_one_gpu_to_each_task_does_not_bind_our_ranks(tmp_path, cluster):
+    write_benchmark(tmp_path / "own.ipynb", WHO, "device = 'cpu'")
+    binding = ["--sbatch=--ntasks-per-node=4", "--sbatch=--gpus-per-task=1"]
+    cluster.cli("run", "own", "--slurm", *binding, "--wait", "--out", "o").finish(0)
+    visible = rackbook.load(tmp_path / "o/own").tables["samples"]["CUDA_VISIBLE_DEVICES"]
+    assert list(visible) in (["unset"] * 2, ["0,1,2,3"] * 2)
+
+
 def test_starting_it_with_several_tasks_is_caught(tmp_path, cluster):
     write_benchmark(tmp_path / "own.ipynb", WHO)
     srun = ["srun", "--ntasks=2", sys.executable, "-m"]
@@ -171,7 +179,7 @@ def test_a_kernel_on_the_login_node_starts_ranks_that_an_interrupt_cancels(
     salloc = ["salloc", "--nodes=2"] if inside_salloc else []
     command = cluster.login(*salloc, sys.executable, "-c", front_end, cell)
     ranks = [psutil.Process(pid) for pid in rank_pids(tmp_path)]
-    assert [rank.environ()["SLURMD_NODENAME"] for rank in ranks] == ["node1", "node2"]
+    assert len({rank.environ()["SLURMD_NODENAME"] for rank in ranks}) == 2
     kernel = next(p for p in command.survivors() if "ipykernel_launcher" in p.cmdline())
     os.killpg(kernel.pid, signal.SIGINT)
     folder = next(tmp_path.glob("outputs/*/own"))

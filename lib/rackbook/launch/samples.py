@@ -20,6 +20,8 @@ from rackbook.record.secrets import Secrets
 
 _LAG_S = 90  # NFS remembers for up to a minute that a file was absent
 _BLOCK_BYTES = 8 << 20
+# Arrow's own allocator keeps what is freed: 300 MB more for the samples of 4,096 ranks.
+_POOL = pa.system_memory_pool()
 
 
 def wait_for(expected: Mapping[Path, int]) -> None:
@@ -39,8 +41,10 @@ def keep(folder: Folder, name: str, complete: Collection[int], secrets: Secrets)
     parts = [_parse(block) for block in _blocks(folder.samples / name)]
     if not parts:
         return pd.DataFrame(columns=["launch", "rank", "host", "complete"])
-    samples = pa.concat_tables(parts, promote_options="permissive").to_pandas()
+    table = pa.concat_tables(parts, promote_options="permissive")
     del parts
+    samples = table.to_pandas(memory_pool=_POOL)
+    del table
     samples["complete"] = samples["launch"].isin(complete)
     tables.save(folder, name, samples, secrets)
     shutil.rmtree(folder.samples / name, ignore_errors=True)
@@ -70,8 +74,7 @@ def _blocks(folder: Path) -> Iterator[bytes]:
 
 def _parse(block: bytes) -> pa.Table:
     try:
-        options = pyarrow.json.ReadOptions(block_size=len(block))
-        return pyarrow.json.read_json(pa.BufferReader(block), options)
+        return pyarrow.json.read_json(pa.BufferReader(block), memory_pool=_POOL)
     except pa.ArrowInvalid:  # a column holds both numbers and text, so all of it becomes text
         rows = pd.DataFrame(map(json.loads, block.splitlines()))
         mixed = {name: "string" for name, kind in rows.dtypes.items() if kind == "object"}

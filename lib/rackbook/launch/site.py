@@ -90,7 +90,6 @@ class Site:
             # --exclusive gives every CPU of a node, and leaves its memory at the site's default.
             *(["--exclusive"] if whole else []),
             *(["--mem=0"] if whole and not any(word.startswith("--mem") for word in own) else []),
-            "--no-kill",  # the job outlives a failed node, and can say which one it was
             *self.sbatch,
         ]
 

@@ -14,10 +14,12 @@ from rackbook.errors import Error, UsageError
 from rackbook.launch import processes
 from rackbook.launch.processes import Process
 from rackbook.launch.site import Site
-from rackbook.prose import count
+from rackbook.prose import count, listing
 from rackbook.record.provenance import PACKAGE, output_of
+from rackbook.record.result import Status
 
 _QUEUE_S = 1800
+_GPU_BINDING = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU"}
 _REPORT_S = 10  # kept back from a job's time, to write the report
 # How the job or an outer step laid out its own tasks, which srun would otherwise apply to ours.
 _LAYOUT = re.compile(
@@ -25,6 +27,7 @@ _LAYOUT = re.compile(
     r"|GPUS|DISTRIBUTION|LABELIO|EXACT|EXCLUSIVE|EXPORT_ENV|HINT|JOB_NUM_NODES|KILL_BAD_EXIT)"
     r"|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
 )
+TIME_IS_UP = "interrupted, because the job's time limit came. Ask for more with --time."
 
 
 class NoAnswer(Error):
@@ -114,8 +117,9 @@ class Slurm:
             f"--cpus-per-task={max(1, self.cpus_per_node // per_node)}",
             *(["--overcommit"] if per_node > self.cpus_per_node else []),
             "--distribution=block",
-            # A task that is bound to one GPU cannot see its peers, which breaks NCCL.
-            "--gpu-bind=none",
+            # A task that is bound to one GPU cannot see its peers, which breaks NCCL. Unbinding
+            # also unsets CUDA_VISIBLE_DEVICES, so it is done only where the job asks for binding.
+            *(["--gpu-bind=none"] if _GPU_BINDING & self.env.keys() else []),
             "--overlap",
             "--export=ALL",
             "--input=none",
@@ -169,14 +173,24 @@ def queued(job: str, *fields: str) -> list[str] | None:
     return answer.stdout.strip().split("|") if answer.stdout.strip() else None
 
 
-def why_ending() -> str | None:
-    """Why Slurm sent SIGTERM, if it was Slurm."""
+def down_among(nodes: str) -> list[str]:
+    """The nodes of a list that are down, or that do not answer (sinfo's star)."""
+    lines = output_of("sinfo", "--noheader", "--Node", f"--nodes={nodes}", "--format=%N %T")
+    return sorted(set(re.findall(r"^(\S+) (?:down|\w+\*)", lines, re.M))) if nodes else []
+
+
+def why_ending() -> tuple[Status, str] | None:
+    """Why SIGTERM came, if it came from Slurm."""
     with suppress(Error):
-        state, reason = (job_id() and queued(str(job_id()), "%T", "%r")) or ("RUNNING", "")
+        job = job_id() or ""
+        state, reason = (job and queued(job, "%T", "%r")) or ("RUNNING", "")
         if reason == "TimeLimit":
-            return "interrupted, because the job's time limit came. Ask for more with --time."
-        if state != "RUNNING":
-            return f"interrupted, because Slurm job {job_id()} was cancelled or requeued."
+            return "interrupted", TIME_IS_UP
+        if state == "RUNNING":
+            return None
+        if down := down_among(os.environ.get("SLURM_JOB_NODELIST", "")):
+            return "failed", f"Slurm ended job {job}, because {listing(down)} failed. Check it."
+        return "interrupted", f"interrupted, because Slurm job {job} was cancelled or requeued."
     return None
 
 

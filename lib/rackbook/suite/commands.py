@@ -75,7 +75,7 @@ def resume(plan: Plan, show: Show) -> None:
 
 
 def run_job(path: Path, script: str, show: Show) -> Plan:
-    """The inside of a batch job. After a requeue, it runs what had not passed."""
+    """The inside of a batch job. After a requeue, it runs what was interrupted or had not begun."""
     plan = _read_when_visible(path)
     job = next(job for job in plan.jobs if job.script == script)
     plan = replace(plan, points=[point for point in plan.points if point.name in job.points])
@@ -88,7 +88,13 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
         )
         say(f"{result.folder.path.name}: {cause}")
         conclude(result.folder, "failed", cause)
-    left = [point for point in plan.points if not plan.has_passed(point)]
+    # What failed stays failed: a pass on other nodes would hide the one that broke.
+    statuses = [{result.status for result in plan.results(point)} for point in plan.points]
+    left = [
+        point
+        for point, had in zip(plan.points, statuses, strict=True)
+        if not had or ("interrupted" in had and "failed" not in had)
+    ]
     plan.start_over(left)
     runner.run_points(plan, left, show)
     Plan.read(path).write_index()

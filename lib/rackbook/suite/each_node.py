@@ -48,7 +48,7 @@ def fan_out(plan: Plan, point: Point, interrupts: Interrupts) -> list[Result]:
         folder = plan.run.notebook(own.name)
         result = load(folder.path) if folder.result.exists() else begin(own, folder)
         if interrupts.cause and result.status in ("running", "interrupted"):
-            result = conclude(folder, "interrupted", interrupts.cause)
+            result = conclude(folder, interrupts.status, interrupts.cause)
         elif result.status == "running":
             cause = f"{host} did not finish: its runner was killed, or the node failed. Check it."
             result = conclude(folder, "failed", cause)

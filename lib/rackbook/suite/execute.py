@@ -2,7 +2,9 @@
 
 import logging
 import signal
+import time
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,9 @@ from rackbook.report.page import write_report
 from rackbook.suite.interrupts import Interrupts
 from rackbook.suite.kernel import kernel_for
 from rackbook.suite.points import Point
+
+# Ranks that fail this close before a signal were ended by the same hand. Earlier, it is a fault.
+_SAME_MOMENT_S = 2
 
 logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we say what went wrong ourselves
 
@@ -48,7 +53,7 @@ def execute(point: Point, folder: Folder, interrupts: Interrupts) -> Result:
     finally:
         interrupts.on_stop = interrupts.on_kill = lambda: None
     if interrupts.cause:
-        return conclude(folder, "interrupted", interrupts.cause)
+        return conclude(folder, interrupts.status, interrupts.cause)
     result = load(folder.path)
     if result.status != "running":  # the notebook knows the first cause
         return conclude(folder, result.status, result.error)
@@ -71,12 +76,16 @@ def _run_cells(point: Point, folder: Folder, interrupts: Interrupts) -> str | No
         hidden = nbformat.from_dict(secrets.hide(plain(notebook)))
         write_text(folder.notebook, nbformat.writes(hidden))
         if interrupts.cause:  # SIGKILL may come at any moment now
-            _write_status(folder, "interrupted", interrupts.cause)
+            _write_status(folder, interrupts.status, interrupts.cause)
 
     def stop() -> None:
+        earlier = load(folder.path)
+        age = time.time() - datetime.fromisoformat(earlier.finished or earlier.started).timestamp()
         kernel.send(signal.SIGTERM)
         with suppress(Error):
-            _write_status(folder, "interrupted", interrupts.cause)
+            if earlier.status == "failed" and age > _SAME_MOMENT_S:
+                interrupts.status, interrupts.cause = "failed", earlier.error
+            _write_status(folder, interrupts.status, interrupts.cause)
 
     def check(**_: object) -> None:
         if interrupts.cause and not any(cell.get("execution_count") for cell in notebook.cells):

@@ -12,6 +12,7 @@ from rackbook.errors import Error
 from rackbook.launch import slurm
 from rackbook.launch.processes import last_line
 from rackbook.progress import say
+from rackbook.prose import listing
 from rackbook.record.provenance import hostname, output_of
 from rackbook.record.result import Result, Status, load
 from rackbook.suite.plan import BatchJob, Plan
@@ -91,9 +92,10 @@ def _settle_job(plan: Plan, job: BatchJob) -> State:
             f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Hold its "
             "nodes, GPUs and time against `sinfo`, and ask for less."
         )
-    elif state.name != "RUNNING" and (down := next(filter(_is_down, hosts), None)):
-        # Slurm would run it again on other nodes, and a pass there would hide this one.
-        cause = f"{down} failed while it ran the notebook of Slurm job {job.id}. Check that node."
+    elif state.name != "RUNNING" and (down := slurm.down_among(",".join(hosts))):
+        cause = f"{listing(down)} failed while it ran the notebook of Slurm job {job.id}. Check it."
+    elif state.name == "PENDING" and any(result.status == "failed" for result in results):
+        cause = f"Slurm job {job.id} failed before this could run, and its requeue was cancelled."
     if cause:
         output_of("scancel", str(job.id))
         close(plan, job, "failed", cause)
@@ -110,11 +112,6 @@ def _settle_job(plan: Plan, job: BatchJob) -> State:
             cause + (said and f" Its log ends: {said}"),
         )
     return state
-
-
-def _is_down(host: str) -> bool:
-    state = output_of("sinfo", "--noheader", f"--nodes={host}", "--format=%T")
-    return "down" in state or "*" in state  # a star marks a node that does not answer
 
 
 def _abandoned(result: Result, states: dict[str, State]) -> str | None:

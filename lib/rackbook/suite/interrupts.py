@@ -4,6 +4,9 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+from rackbook.launch import slurm
+from rackbook.record.result import Status
+
 GRACE_S = 20  # for a notebook to draw what it has; Slurm's default wait before SIGKILL is 30 s
 
 _CAUSES = {
@@ -11,18 +14,18 @@ _CAUSES = {
     signal.SIGTERM: "interrupted by SIGTERM.",
     signal.SIGHUP: "interrupted, because the terminal closed.",
     signal.SIGUSR2: "interrupted, because the run was stopped.",
-    signal.SIGUSR1: "interrupted, because the job's time limit came. Ask for more with --time.",
+    signal.SIGUSR1: slurm.TIME_IS_UP,
 }
 
 
 class Interrupts:
     """The first signal calls `on_stop`. A second Ctrl-C, or the end of the grace, `on_kill`."""
 
-    def __init__(self, explain: Callable[[], str | None] = lambda: None) -> None:
+    def __init__(self) -> None:
+        self.status: Status = "interrupted"
         self.cause: str | None = None
         self.on_stop: Callable[[], object] = lambda: None
         self.on_kill: Callable[[], object] = lambda: None
-        self._explain = explain
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> "Interrupts":
@@ -40,7 +43,7 @@ class Interrupts:
         if self.cause is None:
             self.cause = _CAUSES.get(signal.Signals(number), "interrupted by a signal.")
             if number == signal.SIGTERM:
-                self.cause = self._explain() or self.cause
+                self.status, self.cause = slurm.why_ending() or (self.status, self.cause)
             signal.alarm(GRACE_S)
             self.on_stop()
         elif number in (signal.SIGINT, signal.SIGALRM):

@@ -47,7 +47,7 @@ def is_running_here(result: Result) -> bool:
 
 def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], None]) -> None:
     """Run each point. A failure does not stop the next one; an interrupt does."""
-    with Interrupts(slurm.why_ending) as interrupts, slurm.time_limit_signal():
+    with Interrupts() as interrupts, slurm.time_limit_signal():
         from rackbook.suite.each_node import fan_out  # papermill takes a second to import
         from rackbook.suite.execute import execute
 
