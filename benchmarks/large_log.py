@@ -45,7 +45,6 @@ with tempfile.TemporaryDirectory() as folder:
     results = interleaved(contenders, rounds=5)
 
 seconds = {name: median(one.seconds for one in costs) for name, costs in results.items()}
-print(
-    f"read_logs: {seconds['read_logs']:.2f} s, {max(c.peak_mb for c in results['read_logs']):.0f} MB"
-)
+peak_mb = max(one.peak_mb for one in results["read_logs"])
+print(f"read_logs: {seconds['read_logs']:.2f} s, {peak_mb:.0f} MB")
 print(f"grep and awk: {seconds['grep and awk']:.2f} s")

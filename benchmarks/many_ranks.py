@@ -25,7 +25,7 @@ from rackbook.launch.cluster import Cluster
 def probe(self):
     links = [dict(name=f"mlx5_{{i}}", kind="infiniband", up=True, gbit_s=400) for i in range(8)]
     node = dict(cpu="simulated", cores=96, gpus=[], gpus_on_bus=0, gpu_errors=[], links=links)
-    node |= dict(nvlink_gbit_s=[], nccl_conf={{}}, address="", port=0)
+    node |= dict(nvlink_gbit_s=[], nccl_conf={{}}, gpus_given=0, address="", port=0)
     node |= dict(versions=dict.fromkeys(["torch", "cuda", "nccl", "driver"]))
     return [dict(node, host=f"simulated{{n}}") for n in range({RANKS // PER_NODE})]
 

@@ -47,7 +47,7 @@ def worker(rank: Any, sizes: list[int], rounds: int) -> None:
             calls = bench.calls(Case(collective, size, collective == "all_reduce"))
             own = [torch.ones(size // 4, device=rank.device) for _ in range(2)]
             bench.warm_up(calls)
-            for turn in range(rounds):
+            for turn in range(rounds if size > 1 << 20 else 4 * rounds):  # short loops scatter
                 for who in ("ours", "bare")[:: -1 if turn % 2 else 1]:
                     us = bench.time(calls).time_us if who == "ours" else bare(collective, *own)
                     rank.record(collective=collective, bytes=size, turn=turn, who=who, time_us=us)
@@ -55,7 +55,7 @@ def worker(rank: Any, sizes: list[int], rounds: int) -> None:
 
 def main() -> None:
     run = rackbook.start("timing-overhead", launches=6)
-    samples = run.launch(worker, {"sizes": SIZES, "rounds": 40})
+    samples = run.launch(worker, {"sizes": SIZES, "rounds": 30})
     run.finish()
     slowest = samples.groupby(["collective", "bytes", "launch", "who", "turn"])["time_us"].max()
     launches = slowest.groupby(["collective", "bytes", "launch", "who"]).mean().unstack()
@@ -63,8 +63,8 @@ def main() -> None:
     for (collective, size), rows in launches.groupby(["collective", "bytes"]):
         ratios = rows["ours"] / rows["bare"]
         print(
-            f"{collective:>10} {format_size(size):>7}: bare {format_time(rows['bare'].median()):>8}, "
-            f"ours over bare {np.exp(np.log(ratios).mean()):.3f} "
+            f"{collective:>10} {format_size(size):>7}: bare "
+            f"{format_time(rows['bare'].median()):>8}, ours over bare {np.exp(np.log(ratios).mean()):.3f} "
             f"(launches from {ratios.min():.2f} to {ratios.max():.2f})"
         )
 

@@ -168,13 +168,15 @@ class Run:
             self._raise_failure()
         return Findings(self._result)
 
-    def _measure(self, work: Callable[[Cluster, Progress], None]) -> None:
+    def _measure(
+        self, work: Callable[[Cluster, Progress], None], *, with_torch: bool = True
+    ) -> None:
         """Do work on the nodes. If it ends early, note why and let the notebook show the rest."""
         if self._closed:
             raise UsageError("this run has ended. Run the cell with rackbook.start again.")
         self._raise_failure()
         try:
-            self._cluster = self._cluster or Cluster(self._job, self._result)
+            self._cluster = self._cluster or Cluster(self._job, self._result, with_torch)
             with Progress(self.folder.name) as progress:
                 work(self._cluster, progress)
         except KeyboardInterrupt:

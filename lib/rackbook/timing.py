@@ -17,20 +17,22 @@ class Timing(NamedTuple):
     host_us: float  # what the calling thread spent on launching it
 
 
-def time_calls(calls: Sequence[Call], device: torch.device, *, graph: bool = False) -> Timing:
-    """Run the calls back to back, and wait once, at the end."""
+def time_calls(
+    calls: Sequence[Call], device: torch.device, *, graph: bool = False, ready: Call = lambda: None
+) -> Timing:
+    """Run the calls back to back, and wait once, at the end. `ready` runs just before the clock."""
+    if graph:
+        replay = _capture(calls).replay
+        replay()  # the first one uploads the graph
+        whole = time_calls([replay], device, ready=ready)
+        return Timing(whole.time_us / len(calls), whole.host_us / len(calls))
+    ready()
     if device.type != "cuda":
         host, start = time.thread_time(), time.perf_counter()
         for call in calls:
             call()
         seconds, host = time.perf_counter() - start, time.thread_time() - host
         return Timing(seconds / len(calls) * 1e6, host / len(calls) * 1e6)
-    if graph:
-        replay = _capture(calls).replay
-        # The first replay uploads the graph. For a collective it also lines the ranks up again.
-        replay()
-        whole = time_calls([replay], device)
-        return Timing(whole.time_us / len(calls), whole.host_us / len(calls))
 
     first, rest = calls[:_FIRST_CALLS], calls[_FIRST_CALLS:]
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -1,8 +1,10 @@
 """Each finding, on a curve whose answer is known."""
 
+import pandas as pd
 import pytest
 
 from rackbook.collectives import explain, metrics
+from rackbook.collectives.groups import slow_groups
 from rackbook.collectives.imported import import_logs
 from support import nccl_log, saturating
 
@@ -126,6 +128,29 @@ def test_other_hardware_is_not_held_against_it(find, other):
 def test_a_plateau_is_held_against_the_link_rate(find, plateau, code, words):
     log = nccl_log(saturating(plateau), ranks=16, nodes=2)
     assert words in find(log, link_gbit_s=3200)[code].text
+
+
+def test_a_sliver_of_the_link_rate_is_a_problem_and_a_detour_a_warning(find):
+    detour = [IB, "Channel 00/0 : 0[0] -> 8[0] [send] via NET/IB/0"]
+    found = find(nccl_log(saturating(12), ranks=32, nodes=4, info=detour), link_gbit_s=3200)
+    assert alarms(found) == {"below-link-rate": "problem", "transport-detour": "warning"}
+
+
+def test_a_product_is_not_held_against_the_mark_for_a_sum(find):
+    assert not alarms(find(nccl_log(saturating(300), gpu=H100).replace("   sum", "  prod")))
+
+
+@pytest.mark.parametrize(("groups", "slow"), [("node", "c"), ("rail", "rail 1")])
+def test_the_slow_one_of_several_groups_is_named(groups, slow):
+    samples = pd.DataFrame(
+        {"launch": launch, "rank": rank, "host": "abcd"[rank // 4], "time_us": 100 + launch}
+        for launch in range(3)
+        for rank in range(16)
+    ).assign(collective="all_reduce", bytes=1024, complete=True)
+    assert [found.level for found in slow_groups(samples, groups)] == ["info"]
+    samples.loc[samples["rank"] == 9, "time_us"] = 200
+    (found,) = slow_groups(samples, groups)
+    assert (found.level, found.subjects) == ("problem", [slow])
 
 
 def test_alltoall_is_not_held_against_a_rings_rate(find):

@@ -63,17 +63,19 @@ def test_inference_is_right_or_says_unknown(read, rates, collective, ranks):
     assert set(read(unnamed)["collective"]) <= {collective, "unknown"}
 
 
-WORDS = (
-    "# nThread size count type root time 1 -1 0.00 1e+07 inf N/A float sum \n \n Avg : \0".split(
-        " "
-    )
-)
+WORDS = "#|nThread|size|count|type|root|time|1|-1|0.00|1e+07|inf|N/A|float|sum|\n|\n|Avg|:|\0"
 
 
-@given(st.lists(st.sampled_from(WORDS), max_size=80))
+@given(st.lists(st.sampled_from(WORDS.split("|")), max_size=80))
 def test_no_text_breaks_the_parser(read, words):
     rows = read(nccl_log({1024: 1.0}) + "  ".join(words))
     assert rows["bytes"][0] == 1024
+
+
+def test_mpiruns_tag_in_the_middle_of_a_line_loses_nothing(read):
+    text, tag = nccl_log({1024: 1.0}), "[1,0]<stdout>:"
+    tagged = re.sub("(?m)^", tag, text).replace("Pid ", f"Pi{tag}d ").replace("1.00", f"1.{tag}00")
+    assert read(tagged).equals(read(text))
 
 
 def test_rccl_output_with_its_extra_lines_and_columns(read):

@@ -150,6 +150,7 @@ def test_a_slow_run_is_told_from_its_healthy_twin(real_logs):
     ("name", "code", "words"),
     [
         ("h100_1node_8ranks_five_collectives", "published", "105% of the 460 GB/s pass mark"),
+        ("h100_1node_8ranks_five_collectives", "size-skipped", "over 24.7 GiB did not fit"),
         ("h100_10nodes_80ranks_five_collectives", "plateau", "316 GB/s for all_reduce"),
         ("h100_1node_debug_lines_inside_rows", "transport", "no network"),
         ("a100_2nodes_efa_mpirun_tag_old_layout", "transport", "(efa), with GPUDirect"),

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 
@@ -11,6 +12,7 @@ NODE = {
     "cpu": "Xeon",
     "gpus": [{"name": "H100"} for _ in range(8)],
     "gpus_on_bus": 8,
+    "gpus_given": 0,
     "gpu_errors": [],
     "nvlink_gbit_s": [3825] * 8,
     "links": [
@@ -32,7 +34,11 @@ def cluster(count=4):
 
 
 def findings(nodes, asked=0):
-    return [*health.silent_gpus(nodes, asked), *health.differences(nodes)]
+    return [
+        *health.silent_gpus(nodes, asked),
+        *health.weak_nvlinks(nodes),
+        *health.differences(nodes),
+    ]
 
 
 def test_like_nodes_raise_nothing():
@@ -46,7 +52,7 @@ def test_like_nodes_raise_nothing():
         (lambda node: node["links"][3].update(up=False), "mlx5_3:1 is down"),
         (lambda node: node["links"][3].update(gbit_s=100.0), "mlx5_3:1 is at 100 Gbit/s"),
         (lambda node: node["links"].pop(3), "mlx5_3:1 is missing"),
-        (lambda node: node["nvlink_gbit_s"].__setitem__(2, 3612), "3612"),
+        (lambda node: node.update(nvlink_gbit_s=[3612] * 8), "3612"),
         (lambda node: node["versions"].update(driver="550"), "driver: 550, against 570"),
         (lambda node: node["versions"].update(nccl="2.21.5"), "NCCL version: 2.21.5"),
     ],
@@ -74,6 +80,23 @@ def test_gpus_that_are_all_silent_are_a_problem_but_a_share_of_a_node_is_not():
     assert findings(nodes) == []
     nodes[0]["gpus"] = []
     assert [found.code for found in findings(nodes)] == ["gpu-missing"]
+
+
+def test_a_node_alone_shows_its_missing_gpu_and_its_weak_nvlink():
+    (node,) = cluster(1)
+    node.update(gpus=node["gpus"][:7], gpus_given=8, nvlink_gbit_s=[3825] * 6 + [1900])
+    missing, weak = findings([node])
+    assert "7 of 8 GPUs" in missing.text
+    assert "GPU 6 has 1900 of the 3825" in weak.text
+
+
+def test_a_link_rate_is_not_overstated():
+    nodes = cluster(2)
+    for node in nodes:
+        kinds = ["infiniband", "infiniband", "roce", "roce"]
+        node["links"] = [{"kind": kind, "up": True, "gbit_s": 200} for kind in kinds]
+    assert ring_gbit_s({"device": "cuda", "nodes": nodes, "ranks": [{}] * 16}, "all") == 400
+    assert math.isnan(ring_gbit_s({"device": "cuda", "nodes": nodes[:1], "ranks": [{}] * 2}, "all"))
 
 
 def test_two_ranks_on_one_gpu_are_refused():

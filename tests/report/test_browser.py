@@ -1,11 +1,11 @@
 """Reports and JupyterLab in a real Chromium."""
 
+import json
 import os
 import secrets
 import shutil
 import socket
 import sys
-import json
 
 import pytest
 from playwright.sync_api import expect, sync_playwright

@@ -49,7 +49,7 @@ def run(tmp_path, cluster, log):
 
     def start(*values):
         values += ("engine=nccl-tests", f"nccl_tests={binary.parent}", "collectives=all_reduce")
-        values += ("device=cpu", "launches=1", "min_bytes=8", "max_bytes=128M", "dtype=fp16")
+        values += ("launches=1", "min_bytes=8", "max_bytes=128M", "dtype=fp16")
         root = dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
         return cluster.cli(
             *("run", "collectives", "--slurm", *TWO_NODES, "--gpus-per-node", "4"),

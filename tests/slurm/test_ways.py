@@ -127,6 +127,8 @@ def test_a_node_whose_port_is_down_or_slow_is_named(tmp_path, cluster):
     down, slow = rackbook.load(tmp_path / "o/own").findings
     assert (down.subjects, "mlx5_0:1 is down" in down.text) == (["node2"], True)
     assert (slow.subjects, "mlx5_0:1 is at 100 Gbit/s" in slow.text) == (["node4"], True)
+    alone = cluster.cli("run", "own", "--slurm", "--nodes", "4", "--each-node", "--wait").finish(3)
+    assert down.text in alone.output
 
 
 @pytest.mark.parametrize("example", ["rackbook.sbatch", "papermill.sbatch"])
@@ -212,7 +214,7 @@ def test_a_sweep_over_nodes_submits_a_job_a_point_and_draws_the_scaling(tmp_path
 def test_each_node_runs_by_itself_and_the_one_that_stands_out_is_named(tmp_path, cluster):
     write_notebook(tmp_path / "own.ipynb", RATES, parameters="launches = 3")
     arguments = ["--slurm", "--nodes", "4", "--each-node", "--wait", "--out", "o"]
-    output = cluster.cli("run", "own", *arguments).finish(0).output
+    output = cluster.cli("run", "own", *arguments).finish(3).output
     for node in ("node1", "node2", "node3", "node4"):
         result = rackbook.load(tmp_path / f"o/own-node={node}")
         assert {result.environment["host"], *result.tables["samples"]["host"]} == {node}

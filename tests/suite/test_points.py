@@ -30,7 +30,7 @@ def from_text(tmp_path):
     "text",
     [
         CLEAN.replace("\n", "\r\n"),
-        "---\ncollectives: AllReduce, all-to-all\nmax_bytes: 8 GiB # big\nenv: NCCL_ALGO=Ring\n---\n",
+        "---\ncollectives: AllReduce, all-to-all\nmax_bytes: 8 GiB #\nenv: NCCL_ALGO=Ring\n---\n",
         "Collectives:\n- all_reduce_perf\n- ALLTOALL\nmax-bytes:\xa0“8g”\nNCCL_ALGO: 'Ring'",
     ],
 )

@@ -173,6 +173,6 @@ def _show(plan: Plan, *, wait: bool) -> NoReturn:
 
 
 def _finish(plan: Plan) -> NoReturn:
-    terminal.findings(plan.write_index())
+    terminal.findings(across := plan.write_index())
     terminal.reports(plan)
-    sys.exit(plan.exit_status())
+    sys.exit(plan.exit_status(across))

@@ -47,7 +47,7 @@ def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFram
                 del launch_of[log]
                 raise
 
-    run._measure(run_all)
+    run._measure(run_all, with_torch=False)
     runs = runs_in([parse_file(log) for log in launch_of if log.exists()])
     for logged in runs:
         logged.label, logged.basis = "nccl-tests", "named"
@@ -138,7 +138,7 @@ class Binaries:
         write_text(hostfile, "".join(f"{host} slots={self._per_node}\n" for host in names))
         passed = [*self._variables, *({"PATH", "LD_LIBRARY_PATH"} & os.environ.keys())]
         command = [
-            *("mpirun", "-np", str(self._ranks), "--hostfile", str(hostfile), "--tag-output"),
+            *("mpirun", "-np", str(self._ranks), "--hostfile", str(hostfile)),
             *("--map-by", f"ppr:{self._per_node}:node", "--bind-to", "none", "--oversubscribe"),
             *(word for name in passed for word in ("-x", name)),
         ]
@@ -152,7 +152,7 @@ class Binaries:
         parser = Parser()
         try:
             with explained(log), log.open("w") as raw:
-                for batch in _output(process, self._cluster.job.timeout, log):
+                for batch in _output(process, parser, self._cluster.job.timeout, log):
                     print(*batch, sep="\n", file=raw, flush=True)
                     parser.feed(batch)
                     self._check_ranks(Log(log, parser.sections), binary)
@@ -188,13 +188,16 @@ class Binaries:
                 )
 
 
-def _output(process: processes.Process, timeout: float, log: Path) -> Iterator[list[str]]:
-    """Its lines, until it exits or is silent for too long."""
+def _output(
+    process: processes.Process, parser: Parser, timeout: float, log: Path
+) -> Iterator[list[str]]:
+    """Its lines, until it exits or is silent for too long. Start-up lasts until the table."""
     deadline, exited = time.monotonic() + max(START_UP_S, timeout), False
     for batch in processes.lines([process]):
         if batch:
-            deadline = time.monotonic() + timeout
             yield batch
+            if any(section.columns for section in parser.sections):
+                deadline = time.monotonic() + timeout
         elif exited:
             return
         elif time.monotonic() > deadline:

@@ -155,7 +155,7 @@ def _file_findings(logs: Sequence[Log]) -> Iterator[Finding]:
             yield Finding("warning", "damaged-log", text, [log.path])
 
 
-def run_findings(runs: Sequence[LoggedRun], rdma: bool | None = None) -> list[Finding]:
+def run_findings(runs: Sequence[LoggedRun], rdma: bool = False) -> list[Finding]:
     by_file = defaultdict(list)
     for run in runs:
         by_file[run.label].append(run)
@@ -211,7 +211,7 @@ def _deaths(label: str, runs: list[LoggedRun]) -> Iterator[Finding]:
         )
 
 
-def _doubts(label: str, runs: list[LoggedRun], rdma: bool | None) -> Iterator[Finding]:
+def _doubts(label: str, runs: list[LoggedRun], rdma: bool) -> Iterator[Finding]:
     measured = [run for run in runs if run.section.rows]
     if unknown := [run for run in measured if run.collective == UNKNOWN]:
         yield Finding(
@@ -223,11 +223,14 @@ def _doubts(label: str, runs: list[LoggedRun], rdma: bool | None) -> Iterator[Fi
         )
     for run in runs:
         section = run.section
-        yield from section.transport.findings(f"{label}: ", len(run.hosts) or None, rdma)
+        yield from section.transport.findings(f"{label}: ", len(run.hosts) or None, rdma=rdma)
         places = Counter((device.host, device.place) for device in section.devices.values())
         if shared := [f"GPU {place} of {host}" for (host, place), n in places.items() if n > 1]:
             text = f"{label}: ranks share {listing(shared)}, so this measures no link between GPUs."
             yield Finding("warning", "shared-gpu", f"{text} Give each rank its own.", [label])
+        if section.size_limit:
+            text = f"{label}: sizes over {format_size(section.size_limit)} did not fit in memory."
+            yield Finding("info", "size-skipped", text, [label])
         if section.out_of_bounds and not any(cells["wrong"] for cells in _cells(run)):
             text = f"{label}: {run.collective} failed its own check of the values. Trust no figure."
             yield Finding("problem", "wrong-values", text, [label])

@@ -1,8 +1,9 @@
 """The rate of the links that a ring runs over, from what the probe saw."""
 
+import re
 from typing import Any
 
-_RDMA = ("infiniband", "roce", "rdma", "slingshot")
+_RDMA = ("infiniband", "slingshot", "rdma", "roce")
 
 
 def has_rdma(environment: dict[str, Any]) -> bool:
@@ -15,18 +16,27 @@ def ring_gbit_s(environment: dict[str, Any], groups: str) -> float:
     """What one group's ring can carry through its slowest node, or NaN where that is unknown."""
     nodes = environment["nodes"]
     on_gpus = environment["device"] == "cuda"
+    ranks = len(environment["ranks"]) // len(nodes)
     if len(nodes) == 1 or groups == "node":
-        rates = [rate for node in nodes for rate in node["nvlink_gbit_s"]] if on_gpus else []
+        rates = [_nvlink(node, ranks) for node in nodes] if on_gpus else []
     else:
-        ranks = len(environment["ranks"]) // len(nodes)
         rates = [_network(node, ranks, on_gpus) for node in nodes]
         rates = [rate / ranks for rate in rates] if groups == "rail" else rates
     return float(min(rates, default=0) or "nan")
 
 
+def _nvlink(node: dict[str, Any], ranks: int) -> float:
+    """A ring can use all of a GPU's links only where they all lead to other ranks."""
+    bridged = any(re.search("PCIe|NVL|RTX", gpu["name"], re.I) for gpu in node["gpus"])
+    every = ranks >= max(len(node["nvlink_gbit_s"]), node["gpus_on_bus"])
+    return float(max(node["nvlink_gbit_s"], default=0)) if every and not bridged else 0
+
+
 def _network(node: dict[str, Any], ranks: int, on_gpus: bool) -> float:
     up = [link for link in node["links"] if link["up"] and link["gbit_s"]]
-    rdma = sorted((link["gbit_s"] for link in up if link["kind"] in _RDMA), reverse=True)
+    # One job uses one kind of network. Beside InfiniBand, RoCE ports are the front end's.
+    kind = next((kind for kind in _RDMA if any(link["kind"] == kind for link in up)), None)
+    rdma = sorted((link["gbit_s"] for link in up if link["kind"] == kind), reverse=True)
     if on_gpus and rdma:
         # Each GPU has its share of the ports. Those left over are for storage and management.
         return float(sum(rdma[: ranks * max(1, len(rdma) // (len(node["gpus"]) or ranks))]))

@@ -23,6 +23,7 @@ _CELL = re.compile(rf"-1|N/A|{_NUMBER}")
 _GLUED = re.compile(rf"-1|N/A|0e\+00|0|{_NUMBER}")
 _PIECE = re.compile(rf"\d\s+(?:{_DTYPE})|\s\d+\.\d+\s+\d+\.\d+\s")
 _NCCL_HOST = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\]$")
+_TAG = re.compile(r"\[\d+,\d+\]<stdout>:")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 _TITLE = re.compile(r"#\s*Collective test starting:\s*(\S+)")
@@ -33,6 +34,7 @@ _RANK = re.compile(
 )
 _PLACEMENTS = re.compile(r"#\s+((?:out-of|in)-place.*)")
 _HEADER = re.compile(r"#\s*size\s+count\s+type\s(.*)")
+_REDUCED = re.compile(r"#\s*Reducing maxBytes to (\d{1,20})")
 _BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
 _FOOTER = re.compile(rf"#\s*Avg bus bandwidth\s*:\s*({_NUMBER})")
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA|HIP|RCCL) failure|Test timeout|Invalid number of GPUs")
@@ -69,6 +71,7 @@ class Section:
     columns: list[str] | None = None  # those after `type`
     only_in_place: bool = False
     rows: list[Row] = field(default_factory=list)
+    size_limit: int | None = None  # where it lowered its largest size to fit in memory
     out_of_bounds: int = 0
     average: float | None = None  # its footer
     error: str | None = None
@@ -164,6 +167,9 @@ class Parser:
     def _read(self, line: str) -> None:
         if "\x1b" in line:
             line = _COLOUR.sub("", line)
+        if line.count("<stdout>:") > 1:  # mpirun tags each read, even in the middle of a line
+            tag, _, rest = line.partition("<stdout>:")
+            line = f"{tag}<stdout>:{_TAG.sub('', rest)}"
         if "#" in line and self._read_comment(line):
             return
         if match := _ROW.search(line):
@@ -198,6 +204,8 @@ class Parser:
             self._before_rows(line[: match.start()]).only_in_place = "out-of" not in match[1]
         elif match := _HEADER.search(line):
             self._before_rows(line[: match.start()]).columns = match[1].split()
+        elif match := _REDUCED.search(line):
+            self._section(line[: match.start()]).size_limit = int(match[1])
         elif match := _BOUNDS.search(line):
             self._section(line[: match.start()]).out_of_bounds = int(match[1])
         elif (match := _FOOTER.search(line)) and self.sections:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from rackbook.collectives import binaries, links
 from rackbook.collectives.conventions import CHUNKED, DTYPES, REDUCING, ROOTED, bus_factor
+from rackbook.collectives.groups import slow_groups
 from rackbook.collectives.imported import import_logs
 from rackbook.collectives.measurement import SUMMARY, Measurement, middle_launches, table
 from rackbook.collectives.spec import Sweep
@@ -38,6 +39,7 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
         samples = run.launch("rackbook.collectives.worker:main", sweep, env=NCCL_LOGGING)
         rows = slowest_ranks(samples, sweep, run.environment)
         findings = [*_skipped(samples, sweep), *_about_ranks(sweep, run)]
+        findings += slow_groups(samples, sweep.groups)
     if rows.empty:
         run.add(*findings)
         run._raise_failure()
@@ -135,8 +137,11 @@ def _about_ranks(sweep: Sweep, run: Run) -> Iterator[Finding]:
         with Folder(run.folder).rank_log(rank["rank"]).open(errors="replace") as log:
             for line in log:
                 transport.hear(line)
-    rdma = links.has_rdma(environment)
-    yield from list(transport.findings("", len(environment["nodes"]), rdma)) or [
+    nodes = environment["nodes"]
+    nvlink = links.ring_gbit_s(environment, "node") > 0
+    yield from list(
+        transport.findings("", len(nodes), rdma=links.has_rdma(environment), nvlink=nvlink)
+    ) or [
         Finding(
             "warning",
             "transport-unknown",

@@ -12,7 +12,9 @@ from rackbook.units import format_number, format_size
 
 _GIB = 1 << 30
 _RING = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
+_FLOATS = ("half", "bfloat16", "float", "double")
 _LOW_SHARE_OF_LINK = 0.6
+_BROKEN_SHARE_OF_LINK = 0.25
 _BROKEN_SHARE_OF_MARK = 0.7
 _LOW_SHARE_OF_MEASURED = 0.9
 
@@ -22,7 +24,7 @@ class Published(NamedTuple):
 
     gpu: str  # a pattern for the device's name
     ranks: int
-    nodes: int | None
+    nodes: int
     busbw_gb_s: float
     bytes: int
     pass_mark: bool
@@ -45,17 +47,19 @@ PUBLISHED = [
     Published(r"H200(?!.*NVL)", 8, 1, 473, 8 * _GIB, False, "8 × H200 (366 without NVLS)", _STAS),
     Published(r"B200", 8, 1, 838, 8 * _GIB, False, "8 × B200 (682 without NVLS)", _STAS),
     Published(_H100, 16, 2, 487, 16 * _GIB, False, "2 × 8 H100 on 3,200 Gbit/s of EFA", _AWS),
-    Published(r"GB200", 72, None, 839, 4 * _GIB, False, "72 × GB200", "coreweave/nccl-tests"),
+    Published(r"GB200", 72, 18, 839, 4 * _GIB, False, "72 × GB200", "coreweave/nccl-tests"),
 ]
 
 
 def against_published(curve: Curve, name: str) -> Iterator[Finding]:
     about = curve.about.fillna({"group_size": 0, "nodes": 0})
-    for figure in PUBLISHED if curve.collective == "all_reduce" else ():
+    # Other reductions and types cannot be done in the switch, and are slower when all is well.
+    usual = about["reduction"] == "sum" and about["dtype"] in _FLOATS
+    for figure in PUBLISHED if curve.collective == "all_reduce" and usual else ():
         if (
             re.search(rf"\b{figure.gpu}", about["gpu"])
             and about["group_size"] == figure.ranks
-            and figure.nodes in (None, about["nodes"])
+            and figure.nodes == about["nodes"]
         ):
             yield _judge(curve, name, figure)
 
@@ -99,6 +103,9 @@ def against_link(curve: Curve, name: str) -> Iterator[Finding]:
         text += " Inconclusive, as the curve has not levelled off: raise max_bytes."
     elif share < _LOW_SHARE_OF_LINK:
         text += " That is low. Check the transport, and look for a slow node or link."
-        yield Finding("warning", "below-link-rate", text, [curve.series])
+        text += " If that is not the links' rate, set link_gbit_s."
+        # Gloo on a fast network is bound by the CPU, which is no fault of the links.
+        broken = share < _BROKEN_SHARE_OF_LINK and about["gpu"] != "CPU"
+        yield Finding("problem" if broken else "warning", "below-link-rate", text, [curve.series])
         return
     yield Finding("info", "link-rate", text, [curve.series])

@@ -34,10 +34,15 @@ class Transport:
             self.providers.update(_PROVIDER.findall(message))
             self.saw_rdma = self.saw_rdma or bool(_RDMA_PORT.search(message))
 
-    def findings(self, where: str, nodes: int | None, rdma: bool | None) -> Iterator[Finding]:
-        """`rdma` says whether the nodes have RDMA ports, where that is known."""
+    def findings(
+        self, where: str, nodes: int | None, *, rdma: bool = False, nvlink: bool = False
+    ) -> Iterator[Finding]:
+        """`rdma` and `nvlink` say that the nodes are known to have them."""
         opened = {path.removeprefix("NET/") for path in self.paths if path.startswith("NET/")}
         inside = sorted(path for path in self.paths if not path.startswith("NET/"))
+        if nvlink and "SHM" in inside:
+            text = f"{where}NCCL went through host memory between GPUs that have NVLink."
+            yield Finding("warning", "transport-detour", f"{text} Check NCCL_P2P_DISABLE.")
         # One node needs no network, nor do nodes that share NVLink, whatever NCCL chose.
         used = opened or (set() if nodes == 1 or "P2P/MNNVL" in inside else self.networks)
         if not used:
@@ -47,10 +52,13 @@ class Transport:
             return
         name = listing(sorted(used)) + "".join(f" ({name})" for name in sorted(self.providers))
         if "Socket" not in used and not self.providers & _SOCKET_PROVIDERS:
-            direct = (
-                f", {'with' if self.gpu_direct else 'without'} GPUDirect RDMA" if opened else ""
-            )
-            yield Finding("info", "transport", f"{where}NCCL used {name}{direct}.")
+            if opened and not self.gpu_direct:
+                text = f"{where}NCCL used {name} without GPUDirect RDMA, so through host memory."
+                remedy = "Check nvidia-peermem and NCCL_NET_GDR_LEVEL."
+                yield Finding("warning", "transport-detour", f"{text} {remedy}")
+            else:
+                direct = ", with GPUDirect RDMA" if opened else ""
+                yield Finding("info", "transport", f"{where}NCCL used {name}{direct}.")
             return
         has_rdma = rdma or self.saw_rdma or len(used) > 1
         if has_rdma:

@@ -1,5 +1,6 @@
 """One rank's part in a sweep of collectives."""
 
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -56,9 +57,12 @@ def form_group(rank: Rank, groups: str) -> Group:
         return Group(world, rank.index)
     nodes = [world[first : first + per_node] for first in world[::per_node]]
     partition = nodes if groups == "node" else [world[local::per_node] for local in range(per_node)]
-    handle, _ = dist.new_subgroups_by_enumeration(partition)
-    members = next(members for members in partition if rank.index in members)
-    return Group(members, members.index(rank.index), handle)
+    for members in partition:  # every rank takes part in making every group
+        rank.progress("the forming of the groups")
+        handle = dist.new_group(members)
+        if rank.index in members:
+            own = Group(members, members.index(rank.index), handle)
+    return own
 
 
 def _choose_cases(rank: Rank, sweep: Sweep, group: Group) -> list[Case]:
@@ -121,5 +125,5 @@ class Bench:
 
     def time(self, calls: list[Call]) -> Timing:
         runs = [call.run for call in islice(cycle(calls), self._sweep.iterations)]
-        agree_on_least(0, self._device)
-        return time_calls(runs, self._device, graph=self._sweep.cuda_graph)
+        barrier = partial(agree_on_least, 0, self._device)
+        return time_calls(runs, self._device, graph=self._sweep.cuda_graph, ready=barrier)

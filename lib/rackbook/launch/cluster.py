@@ -18,7 +18,7 @@ from rackbook.launch.watch import RankError, RankState, Watch
 from rackbook.progress import say
 from rackbook.prose import count, listing
 from rackbook.record.provenance import tuning_variables
-from rackbook.record.result import Result
+from rackbook.record.result import Result, at_most
 
 _BOOT = Path(__file__).with_name("boot.py")
 _MAX_TASK_BYTES = 120_000  # Linux takes 128 KiB in one argument
@@ -27,7 +27,7 @@ _MAX_TASK_BYTES = 120_000  # Linux takes 128 KiB in one argument
 class Cluster:
     """Starts ranks, and keeps what it learns about them in the result."""
 
-    def __init__(self, job: Job, result: Result) -> None:
+    def __init__(self, job: Job, result: Result, with_torch: bool = True) -> None:
         self.job, self.site, self._result = job, site.read(), result
         self.launcher: Local | slurm.Slurm
         if job.launcher == "slurm" or (job.launcher == "auto" and slurm.job_id()):
@@ -42,7 +42,7 @@ class Cluster:
             self._meeting, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
             result.environment |= {"launcher": self.launcher.name, "nodes": self.nodes}
             result.environment["versions"] |= self.nodes[0]["versions"]
-            self.device = result.environment["device"] = self._choose_device()
+            self.device = result.environment["device"] = self._choose_device(with_torch)
             self.per_node = self._choose_ranks()
         except BaseException:
             self.launcher.close()
@@ -59,11 +59,14 @@ class Cluster:
         ranks = self._run(task, {}, lambda *_: None, lambda _: None)
         return [rank.done["returned"] for rank in ranks]
 
-    def _choose_device(self) -> str:
+    def _choose_device(self, with_torch: bool) -> str:
         self._result.add(*health.differences(self.nodes))
-        if self.job.device == "cpu":
+        # Only torch can try the GPUs, and a program that does without it may find them fine.
+        blind = not with_torch and not any(node["versions"]["cuda"] for node in self.nodes)
+        if self.job.device == "cpu" or blind:
             return "cpu"
         self._result.add(*health.silent_gpus(self.nodes, self.launcher.gpus_asked))
+        self._result.add(*at_most(health.weak_nvlinks(self.nodes)))
         if any(node["gpus"] for node in self.nodes):
             return "cuda"
         if self.job.device == "cuda":

@@ -17,7 +17,8 @@ def silent_gpus(nodes: list[Node], asked: int) -> Iterator[Finding]:
     for node in nodes:
         working = len(node["gpus"])
         # A job may be given only some of a node's cards, so the bus counts only against none.
-        expected = max(asked, most, working + len(node["gpu_errors"])) or node["gpus_on_bus"]
+        own = max(working + len(node["gpu_errors"]), node["gpus_given"] if working else 0)
+        expected = max(asked, most, own) or node["gpus_on_bus"]
         if working < expected:
             cause = "; ".join(node["gpu_errors"][:2])
             if not node["versions"]["cuda"]:
@@ -33,6 +34,21 @@ def silent_gpus(nodes: list[Node], asked: int) -> Iterator[Finding]:
             f"{remedy or 'or set device=cpu if CPUs are what you meant to measure'}.",
             hosts,
         )
+
+
+def weak_nvlinks(nodes: list[Node]) -> Iterator[Finding]:
+    """GPUs with fewer NVLinks than their neighbours. One with none may simply be unbridged."""
+    for node in nodes:
+        rates = node["nvlink_gbit_s"]
+        if len(set(rates)) > 1 and (all(rates) or len(rates) >= 8):
+            weak = [f"GPU {at} has {rate:g}" for at, rate in enumerate(rates) if rate < max(rates)]
+            yield Finding(
+                "problem",
+                "nvlink-down",
+                f"On {node['host']}, {listing(weak)} of the {max(rates):g} Gbit/s of NVLink that "
+                "the others have. Check `nvidia-smi nvlink --status` there.",
+                [node["host"]],
+            )
 
 
 def exclude(hosts: list[str]) -> str:
@@ -56,7 +72,7 @@ def _set_of(values: list[Any]) -> str:
 _TRAITS: dict[str, tuple[Level, Callable[[Node], object]]] = {
     "active RDMA ports": ("problem", lambda node: _ports(node, rdma=True)),
     "active Ethernet ports": ("problem", lambda node: _ports(node, rdma=False)),
-    "NVLink rate in Gbit/s": ("problem", lambda node: _set_of(node["nvlink_gbit_s"])),
+    "NVLink rate in Gbit/s": ("problem", lambda node: max(node["nvlink_gbit_s"], default="none")),
     "GPU model": ("problem", lambda node: _set_of([gpu["name"] for gpu in node["gpus"]])),
     "driver": ("problem", lambda node: node["versions"]["driver"]),
     "NCCL version": ("problem", lambda node: node["versions"]["nccl"]),

@@ -28,6 +28,7 @@ def describe(rank: Rank, gpus: bool) -> dict[str, Any]:
         "cores": len(hardware.cpus()),
         "gpus": answering,
         "gpus_on_bus": 0 if hidden else hardware.gpus_on_bus(),
+        "gpus_given": _gpus_given(),
         "gpu_errors": errors,
         "nvlink_gbit_s": hardware.nvlink_gbit_s() if answering else [],
         "links": hardware.links(),
@@ -49,6 +50,15 @@ def _try_gpus(rank: Rank) -> tuple[list[dict[str, Any]], list[str]]:
         except RuntimeError as error:
             errors.append(f"GPU {index}: {str(error).splitlines()[0]}")
     return answering, errors
+
+
+def _gpus_given() -> int:
+    """How many GPUs this process should see, or 0 where we cannot tell."""
+    if given := os.environ.get("SLURM_GPUS_ON_NODE", ""):
+        return int(given) if given.isdigit() else 0
+    limits = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "SLURM_JOB_ID", "container")
+    limited = os.environ.keys() & {*limits, "KUBERNETES_PORT"} or Path("/.dockerenv").exists()
+    return 0 if limited else hardware.gpus_on_bus()
 
 
 def _versions() -> dict[str, str | None]:

@@ -15,18 +15,15 @@ from rackbook.errors import Error
 from rackbook.files import natural
 from rackbook.prose import listing
 from rackbook.record import tables
-from rackbook.record.folder import Folder
+from rackbook.record.folder import LAG_S, Folder
 from rackbook.record.secrets import Secrets
 
-_LAG_S = 90  # NFS remembers for up to a minute that a file was absent
 _BLOCK_BYTES = 8 << 20
-# Arrow's own allocator keeps what is freed: 300 MB more for the samples of 4,096 ranks.
-_POOL = pa.system_memory_pool()
 
 
 def wait_for(expected: Mapping[Path, int]) -> None:
     """Wait until each file shows as many samples as its rank says it wrote."""
-    deadline = time.monotonic() + _LAG_S
+    deadline = time.monotonic() + LAG_S
     while expected := {p: n for p, n in expected.items() if _whole_lines(p).count(b"\n") < n}:
         if time.monotonic() > deadline:
             raise Error(
@@ -38,13 +35,18 @@ def wait_for(expected: Mapping[Path, int]) -> None:
 
 def keep(folder: Folder, name: str, complete: Collection[int], secrets: Secrets) -> pd.DataFrame:
     """Move the ranks' files into the table `name`. `complete` has the launches that finished."""
+    # Arrow's own allocator keeps what is freed: 300 MB more for the samples of 4,096 ranks.
+    pa.set_memory_pool(pa.system_memory_pool())
     parts = [_parse(block) for block in _blocks(folder.samples / name)]
     if not parts:
         return pd.DataFrame(columns=["launch", "rank", "host", "complete"])
     table = pa.concat_tables(parts, promote_options="permissive")
     del parts
-    samples = table.to_pandas(memory_pool=_POOL)
-    del table
+    columns = {}
+    for column in table.column_names:  # one at a time, so that millions of rows are never doubled
+        columns[column], table = table[column].to_pandas(), table.drop_columns(column)
+        pa.default_memory_pool().release_unused()
+    samples = pd.DataFrame(columns, copy=False)
     samples["complete"] = samples["launch"].isin(complete)
     tables.save(folder, name, samples, secrets)
     shutil.rmtree(folder.samples / name, ignore_errors=True)
@@ -74,7 +76,7 @@ def _blocks(folder: Path) -> Iterator[bytes]:
 
 def _parse(block: bytes) -> pa.Table:
     try:
-        return pyarrow.json.read_json(pa.BufferReader(block), memory_pool=_POOL)
+        return pyarrow.json.read_json(pa.BufferReader(block)).combine_chunks()
     except pa.ArrowInvalid:  # a column holds both numbers and text, so all of it becomes text
         rows = pd.DataFrame(map(json.loads, block.splitlines()))
         mixed = {name: "string" for name, kind in rows.dtypes.items() if kind == "object"}

@@ -116,7 +116,7 @@ class Slurm:
             # Some versions of srun do not inherit this, and leave each task one CPU.
             f"--cpus-per-task={max(1, self.cpus_per_node // per_node)}",
             *(["--overcommit"] if per_node > self.cpus_per_node else []),
-            "--distribution=block",
+            "--distribution=block:block",  # the first ranks on the first socket, as their GPUs are
             # A task that is bound to one GPU cannot see its peers, which breaks NCCL. Unbinding
             # also unsets CUDA_VISIBLE_DEVICES, so it is done only where the job asks for binding.
             *(["--gpu-bind=none"] if _GPU_BINDING & self.env.keys() else []),

@@ -15,6 +15,8 @@ from rackbook.files import natural
 
 FOLDER_VARIABLE = "RACKBOOK_FOLDER"  # how the runner tells a kernel where to write
 
+LAG_S = 90  # NFS remembers for up to a minute that a file was absent
+
 _RESERVE_BYTES = 512 * 1024
 
 
@@ -39,6 +41,10 @@ class RunFolder:
 
     def notebook(self, name: str) -> "Folder":
         return Folder(self.path / name)
+
+    def refresh(self) -> None:
+        """List every folder, which makes NFS forget what it has cached about their files."""
+        list(self.path.glob("*/*"))
 
     def notebooks(self, pattern: str = "*") -> list["Folder"]:
         """The latest attempt at each notebook."""

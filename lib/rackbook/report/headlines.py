@@ -111,7 +111,7 @@ def standing_out(results: Sequence[Result]) -> list[Finding]:
     nodes = dict(zip(rows["who"], rows["node"], strict=True))
     findings = [
         Finding(
-            "warning",
+            "problem",
             "node-stands-out",
             f"{who} stands out in every launch: {listing(lines, 3)}. Run it again alone, with "
             f"--nodelist={nodes[who]}, before you drain it.",

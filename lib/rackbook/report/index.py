@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rackbook.errors import UsageError
+from rackbook.launch import health
 from rackbook.record.folder import RunFolder, write_text
-from rackbook.record.result import Finding, Result, load
+from rackbook.record.result import Finding, Result, at_most, load
 from rackbook.report import environment
 from rackbook.report.display import Table, templates
 
@@ -59,18 +60,23 @@ def _entry(result: Result, *, with_table: bool) -> dict[str, Any]:
 
 def _across(results: Sequence[Result]) -> tuple[list[Finding], list[Any]]:
     sweeps: dict[tuple[str, ...], list[Result]] = {}
-    for result in results:
-        if result.point and result.status != "running" and _has_metrics(result):
-            sweeps.setdefault((result.notebook, *result.point), []).append(result)
+    peers: dict[str, list[Result]] = {}  # the same point on each node
+    for result in (result for result in results if result.point and result.status != "running"):
+        sweeps.setdefault((result.notebook, *result.point), []).append(result)
+        if "node" in result.point:
+            peers.setdefault(f"{result.notebook} {result.point | {'node': ''}}", []).append(result)
     findings: list[Finding] = []
     figures: list[Any] = []
-    for points in sweeps.values():
+    if any(map(_has_metrics, results)):
         from rackbook.report import headlines
-
-        if "node" in points[0].point:
-            peers: dict[str, list[Result]] = {}
-            for result in points:
-                peers.setdefault(str(result.point | {"node": None}), []).append(result)
-            findings += [found for one in peers.values() for found in headlines.standing_out(one)]
-        figures += headlines.sweep_figures(points)
-    return findings, figures
+    for alike in peers.values():
+        # Each of them probed only itself.
+        if nodes := [node for result in alike for node in result.environment.get("nodes", [])]:
+            findings += health.differences(nodes)
+            findings += health.silent_gpus(nodes, 0) if any(n["gpus"] for n in nodes) else []
+        if measured := list(filter(_has_metrics, alike)):
+            findings += headlines.standing_out(measured)
+    for points in sweeps.values():
+        if measured := list(filter(_has_metrics, points)):
+            figures += headlines.sweep_figures(measured)
+    return at_most(findings), figures

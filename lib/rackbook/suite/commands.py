@@ -10,13 +10,12 @@ from pathlib import Path
 from rackbook.errors import Error, UsageError
 from rackbook.launch import slurm
 from rackbook.progress import say
+from rackbook.record.folder import LAG_S
 from rackbook.record.result import Result
 from rackbook.suite import batch, follow, runner
 from rackbook.suite.plan import BatchJob, Plan
 
 Show = Callable[[Result], None]
-
-_LAG_S = 90
 
 
 def run_here(plan: Plan, show: Show) -> None:
@@ -111,7 +110,7 @@ def run_node(path: Path, name: str) -> None:
 
 
 def _read_when_visible(path: Path) -> Plan:
-    deadline = time.monotonic() + _LAG_S
+    deadline = time.monotonic() + LAG_S
     while not (path / "run.json").exists():
         if time.monotonic() > deadline:
             raise Error(f"this node cannot see {path}. Put --out on a shared file system.")

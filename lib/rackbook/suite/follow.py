@@ -13,6 +13,7 @@ from rackbook.launch import slurm
 from rackbook.launch.processes import last_line
 from rackbook.progress import say
 from rackbook.prose import listing
+from rackbook.record.folder import LAG_S
 from rackbook.record.provenance import hostname, output_of
 from rackbook.record.result import Result, Status, load
 from rackbook.suite.plan import BatchJob, Plan
@@ -21,8 +22,7 @@ from rackbook.suite.runner import is_running_here
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
 _ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "GONE"}
 # Slurm keeps such a job pending for ever.
-_HOPELESS = {"PartitionNodeLimit", "PartitionTimeLimit", "PartitionConfig", "BadConstraints"}
-_HOPELESS |= {"DependencyNeverSatisfied", "InvalidAccount", "InvalidQOS"}
+_HOPELESS = {"PartitionTimeLimit", "PartitionConfig", "BadConstraints", "DependencyNeverSatisfied"}
 _CANCEL_S = 120
 
 
@@ -41,11 +41,6 @@ class State:
     def is_over(self) -> bool:
         return self.name in _ENDED
 
-    @property
-    def is_hopeless(self) -> bool:
-        per_job = "PerJob" in self.reason and self.reason.startswith(("QOSMax", "AssocMax"))
-        return self.name == "PENDING" and (self.reason in _HOPELESS or per_job)
-
     def __str__(self) -> str:
         if self.name == "GONE":
             return "no longer in the queue"
@@ -59,11 +54,10 @@ class State:
 def close(plan: Plan, job: BatchJob, status: Status, cause: str) -> None:
     """Give each point of an ended job that has no final status this one, and a report."""
     for point in (point for point in plan.points if point.name in job.points):
-        results = plan.results(point)
-        if any(result.status == "running" for result in results) or not results:
+        if not plan.has_ended(point):
             from rackbook.suite.execute import begin, conclude
 
-            for result in results or [begin(point, plan.run.notebook(point.name))]:
+            for result in plan.results(point) or [begin(point, plan.run.notebook(point.name))]:
                 if result.status == "running":
                     conclude(result.folder, status, cause)
 
@@ -84,10 +78,17 @@ def settle(plan: Plan) -> dict[str, State]:
 
 def _settle_job(plan: Plan, job: BatchJob) -> State:
     state = State.of(job.id)
-    results = [result for p in plan.points if p.name in job.points for result in plan.results(p)]
+    points = [point for point in plan.points if point.name in job.points]
+    # A shared file system lags, and a job that exited with 0 has written every result.
+    deadline = time.monotonic() + (LAG_S if state.name == "COMPLETED" else 0)
+    plan.run.refresh()
+    while time.monotonic() < deadline and not all(map(plan.has_ended, points)):
+        time.sleep(1)
+        plan.run.refresh()
+    results = [result for point in points for result in plan.results(point)]
     hosts = {result.environment["host"] for result in results if result.status == "running"}
     cause = None
-    if state.is_hopeless:
+    if state.name == "PENDING" and _is_hopeless(str(job.id), state.reason):
         cause = (
             f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Hold its "
             "nodes, GPUs and time against `sinfo`, and ask for less."
@@ -112,6 +113,18 @@ def _settle_job(plan: Plan, job: BatchJob) -> State:
             cause + (said and f" Its log ends: {said}"),
         )
     return state
+
+
+def _is_hopeless(job: str, reason: str) -> bool:
+    nodes, partition = slurm.queued(job, "%D", "%P") or ("0", "")
+    if "," in partition:  # the reason is that of only one of them
+        return False
+    if reason == "PartitionNodeLimit":  # also given while some of its nodes are merely down
+        names = output_of(
+            "sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N"
+        )
+        return 0 < len(set(names.split())) < int(nodes.partition("-")[0])
+    return reason in _HOPELESS or ("PerJob" in reason and reason.startswith(("QOSMax", "AssocMax")))
 
 
 def _abandoned(result: Result, states: dict[str, State]) -> str | None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -80,6 +80,10 @@ class Plan:
             for result in self.results(point):
                 result.folder.move_aside()
 
+    def has_ended(self, point: Point) -> bool:
+        statuses = {result.status for result in self.results(point)}
+        return bool(statuses) and "running" not in statuses
+
     def has_passed(self, point: Point) -> bool:
         return {result.status for result in self.results(point)} == {"passed"}
 
@@ -94,9 +98,9 @@ class Plan:
         }
         return write_index(self.run, [point.name for point in self.points], waiting)
 
-    def exit_status(self) -> int:
+    def exit_status(self, across: Sequence[Finding] = ()) -> int:
         """0 passed, 1 something did not run to its end, 3 all ran and found a problem."""
-        problem = False
+        problem = any(finding.level == "problem" for finding in across)
         for point in self.points:
             results = self.results(point)
             fine = {"passed"} if point.by_name else {"passed", "skipped"}
