@@ -62,9 +62,9 @@ def main() -> None:
     print(f"{len(run.environment['ranks'])} ranks on {run.environment['device']}")
     for (collective, size), rows in launches.groupby(["collective", "bytes"]):
         ratios = rows["ours"] / rows["bare"]
+        bare, mean = format_time(rows["bare"].median()), np.exp(np.log(ratios).mean())
         print(
-            f"{collective:>10} {format_size(size):>7}: bare "
-            f"{format_time(rows['bare'].median()):>8}, ours over bare {np.exp(np.log(ratios).mean()):.3f} "
+            f"{collective:>10} {format_size(size):>7}: bare {bare:>8}, ours over bare {mean:.3f} "
             f"(launches from {ratios.min():.2f} to {ratios.max():.2f})"
         )
 
