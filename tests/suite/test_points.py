@@ -54,6 +54,7 @@ def test_a_file_as_people_type_it_reads_as_a_clean_one(from_text, text, encoding
         ("seed: 1\nNCCL_ALGO: [a, b]", "line 2: .*needs one value"),
         ("seed: 1\n---\nseed: 2", "line 3: a second document"),
         ("seed: 1\n\x00", "line 2: this is not text"),
+        ("", "is empty"),
         ("sizes: &a [*a]", "contains itself"),
     ],
 )

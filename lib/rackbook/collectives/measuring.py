@@ -94,10 +94,10 @@ def slowest_ranks(samples: pd.DataFrame, sweep: Sweep, environment: dict[str, An
 def _origin(rows: pd.DataFrame) -> str:
     """What ran where, as far as the logs tell."""
     names = [Path(source).name for source in rows["source"].unique()]
-    origin = f"Read from {names[0] if len(names) == 1 else count(len(names), 'log')}"
+    origin = f"Figures from {names[0] if len(names) == 1 else count(len(names), 'log')}"
     jobs = rows[["ranks", "nodes", "gpu"]].dropna().drop_duplicates()
     if len(jobs) != 1:
-        return origin if names else "Read from logs"
+        return origin if names else "The logs hold no figures"
     ranks, nodes, gpu = jobs.iloc[0]
     return f"{origin}: {count(ranks, 'rank')} on {count(nodes, 'node')} · {gpu}"
 

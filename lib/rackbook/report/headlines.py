@@ -70,13 +70,15 @@ def sweep_figures(results: Sequence[Result]) -> Iterator[Any]:
         ]
         rows["place"] = [places[at] for at in rows["at"]]
         rows["series"] = rows["case"] + [others[at] for at in rows["at"]]
-        metrics = list(rows.groupby(_heading(rows), sort=False))[:_MOST_PANELS]
+        metrics = list(rows.groupby(_heading(rows), sort=False))
+        # A metric that only one point has makes no curve.
+        metrics = [m for m in metrics if m[1]["place"].nunique() > 1][:_MOST_PANELS] or metrics[:1]
         shown = list(rows["series"].unique())
         title = f"{results[0].notebook} against {name}" + (f" ({hardware})" if hardware else "")
         title += ". Lines are medians; bands run from the worst launch to the best."
         if len(shown) > _MOST_SERIES:
             title += f" The first {_MOST_SERIES} of {len(shown)} series."
-        with figures.panels(len(metrics), title) as (figure, panels):
+        with figures.panels(len(metrics), title, sharex=True) as (figure, panels):
             legend = figures.Legend(figure)
             for axes, (heading, metric) in zip(panels, metrics, strict=True):
                 for series, line in metric.groupby("series", sort=False):
@@ -90,7 +92,8 @@ def sweep_figures(results: Sequence[Result]) -> Iterator[Any]:
                 texts = [figures.shorten(label, 20) for _, label in ticks]
                 tilt = 30 if len("".join(texts)) > 24 else 0
                 axes.set_xticks([place for place, _ in ticks], texts, rotation=tilt)
-                axes.set(title=f"{heading}", xlabel=name)
+                axes.set(title=heading, xlabel=name)
+                axes.tick_params(labelbottom=True)
                 axes.set_ylabel(f"{metric['better'].iloc[0]} is better")
                 axes.set_ylim(bottom=min(0, metric["value"].min()))
             legend.draw()

@@ -40,6 +40,8 @@ def from_file(path: Path) -> Iterator[Setting]:
     YAML's own guesses are not used, since it reads 1:30:00 as 5400 and 2.10 as 2.1.
     """
     text = files.read_typed(path)
+    if not text:  # one with only comments was meant so
+        raise UsageError(f"{path} is empty. Write `key: value` lines in it, or leave out -f.")
     try:
         documents = [root for root in yaml.compose_all(text, yaml.BaseLoader) if root.value != ""]
         if documents[1:]:
