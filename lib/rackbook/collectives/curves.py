@@ -99,12 +99,14 @@ class Curve:
     def dip(self) -> tuple[int, int] | None:
         """The size that falls furthest below a smaller one, and that smaller one.
 
-        It must do so in every launch and placement, and from a tenth of the peak or more.
+        It must do so in every launch and placement, from a tenth of the peak or more, and at
+        a size whose time is more than latency.
         """
         rows = self.all_rows
         rates = _rate(rows["bytes"], rows).groupby(rows["bytes"]).agg(["min", "max"])
         before = rates["min"].cummax().shift()
         shares = (rates["max"] / before)[before >= rates["max"].max() / 10].dropna()
+        shares = shares[shares.index > SMALL_BYTES]
         if shares.empty or shares.min() >= _DIP:
             return None
         return int(shares.idxmin()), int(rates["min"].loc[: shares.idxmin()].idxmax())

@@ -169,7 +169,7 @@ def _dips(curves: list[Curve], name: Namer) -> Iterator[Finding]:
     if dips:
         on_cpu = curves[0].about["gpu"] == "CPU"
         why = (
-            "On CPUs that is usual where the buffers outgrow a cache."
+            "On CPUs that is common: buffers outgrow a cache, or ranks wait for a core."
             if on_cpu
             else "If it repeats, look for congestion, or try another NCCL_ALGO or NCCL_PROTO there."
         )
