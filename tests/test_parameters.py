@@ -33,7 +33,9 @@ def test_a_kernel_finds_its_parameters_when_cells_are_run_again():
     once = ["", "import rackbook", "a = 1\nb = 'x'", START, "plot()"]
     assert list(in_kernel(once)) == ["a", "b"]
     assert list(in_kernel([*once, START])) == ["a", "b"]
-    assert list(in_kernel([*once, "a = 1\nc = 2", START])) == ["a", "c"]
+    assert list(in_kernel([*once, "a = 1\nc = 2", START])) == ["a", "b", "c"]
+    assert list(in_kernel([*once, "scratch = 1", START])) == ["a", "b"]
+    assert list(in_kernel(["a = 1", "print(a)", START])) == ["a"]
 
 
 def test_a_parameter_that_plain_papermill_only_warns_of_is_refused():

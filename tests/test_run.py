@@ -141,6 +141,14 @@ def test_ranks_run_under_a_python_that_has_neither_rackbook_nor_pandas(tmp_path)
     assert list(samples["wrong"].dropna()) == [0, 0]
 
 
+def test_a_sample_cannot_pass_for_another_ranks():
+    def worker(rank):
+        rank.record(rank=7)
+
+    with pytest.raises(Error, match="already has the column 'rank'"):
+        rackbook.start("own", device="cpu", ranks_per_node=1).launch(worker)
+
+
 def test_a_worker_cannot_be_a_lambda():
     with pytest.raises(UsageError, match="plain `def`"):
         rackbook.start("own").launch(lambda rank: None)

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import pathlib
 import re
 import typing
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from rackbook.prose import suggest
 _TYPES = {
     **{kind.__name__: kind for kind in (bool, dict, float, int, list, str, tuple)},
     **{name: getattr(typing, name) for name in ("Any", "Literal", "Optional")},
-    **{"Files": spec.Files, "Size": spec.Size, "Path": pathlib.Path},
+    **{"Files": spec.Files, "Size": spec.Size, "Path": str},
     **{"rackbook": rackbook, "typing": typing, "__builtins__": {}},
 }
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
@@ -31,6 +30,7 @@ class Parameter:
     default: Any  # its source, where it is an expression
     computed: bool  # the default is an expression, so only the kernel knows its value
     help: str
+    needs_converting: bool = False  # its default is text, and its annotation says otherwise
 
 
 def declared(source: str) -> dict[str, Parameter]:
@@ -52,7 +52,8 @@ def declared(source: str) -> dict[str, Parameter]:
             default, computed = ast.unparse(value), True
         kind = _annotated(annotation) or (Any if computed else _kind_of(default))
         kind = typing.Optional[kind] if default is None and kind is not Any else kind  # noqa: UP045
-        found[name] = Parameter(name, kind, default, computed, _comment(lines, node))
+        as_text = isinstance(default, str) and not computed and kind not in (str, Any)
+        found[name] = Parameter(name, kind, default, computed, _comment(lines, node), as_text)
     return found
 
 
@@ -82,22 +83,21 @@ def in_kernel(history: Sequence[str]) -> dict[str, Parameter]:
     """The parameters of a notebook that someone else runs: JupyterLab, or plain papermill.
 
     A kernel sees no cell tags, so they are taken from the cells of bare assignments and imports
-    that ran just before the one that calls `start`.
+    that ran before `start` first did, and from those cells when they are edited and run again.
     """
-    starts = [index for index, cell in enumerate(history) if re.search(r"\bstart\(", cell)]
-    for index in reversed(starts):
-        found: dict[str, Parameter] = {}
-        for cell in reversed(list(takewhile(_only_declares, reversed(history[:index])))):
-            names = declared(cell)
-            if not (found and cell.startswith(_INJECTED)):
-                found |= names
-            elif unknown := [n for n in names if n not in found and not n.startswith("PAPERMILL")]:
+    found: dict[str, Parameter] = {}
+    started = False
+    for cell in history:
+        started |= bool(found and re.search(r"\bstart\(", cell))
+        names = declared(cell) if _only_declares(cell) else {}
+        if found and cell.startswith(_INJECTED) and not started:
+            if unknown := [n for n in names if n not in found and not n.startswith("PAPERMILL")]:
                 raise UsageError(
                     f"this notebook has no parameter {unknown[0]!r}. {suggest(unknown[0], found)}"
                 )
-        if found:
-            return found
-    return {}
+        elif not started or names.keys() & found.keys():
+            found |= names
+    return found
 
 
 def _only_declares(cell: str) -> bool:

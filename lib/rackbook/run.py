@@ -55,14 +55,23 @@ def start(name: str, **parameters: Any) -> "Run":
         names = list(result.parameters)
     else:
         result = Result(RunFolder.new().notebook(safe_name(name)), name)
-        declared = cells.in_kernel(shell.history_manager.input_hist_parsed if shell else [])
-        names = list(declared)
-        for key, parameter in declared.items():  # plain papermill leaves `true` and `1,8` as text
-            if isinstance(scope.get(key), str) and key not in spec.kinds(Job):
-                scope[key] = spec.convert_field(key, scope[key], parameter.kind)
+        names = _adopt_parameters(shell.history_manager.input_hist_parsed if shell else [], scope)
     result.parameters |= plain({key: scope[key] for key in names if key in scope} | parameters)
     _current = Run(result, shell)
     return _current
+
+
+def _adopt_parameters(history: list[str], scope: dict[str, Any]) -> list[str]:
+    """Name a kernel's parameters, and convert those that plain papermill left as text."""
+    names = []
+    for name, parameter in cells.in_kernel(history).items():
+        value = scope.get(name)
+        if parameter.computed and not isinstance(value, int | float | str):
+            continue  # such as a whole table that a cell loaded
+        if isinstance(value, str) and not parameter.computed and name not in spec.kinds(Job):
+            scope[name] = spec.convert_field(name, value, parameter.kind)
+        names.append(name)
+    return names
 
 
 class Run:

@@ -40,6 +40,9 @@ def test_list_shows_questions_parameters_defaults_and_presets(cli):
         (["all", "--nodes", "2"], "Add --slurm"),
         (["all", "--each-node"], "Add --slurm"),
         (["all", "--slurm", "--nodes", "two"], "whole number"),
+        (["all", "--slurm", "--time", "soon"], "not a length of time"),
+        (["all", "--slurm", "--nodes", "2", "-p", "nodes=4"], "disagree"),
+        (["all", "-p", "logs=broken.ipynb", "rackbook.toml"], "join them with commas"),
         (["broken.ipynb"], "cannot be read as a notebook"),
     ],
 )
@@ -73,6 +76,8 @@ def test_nothing_in_an_existing_folder_is_overwritten(tmp_path, cli):
     for word in ('"one" \\ {x}', "two"):
         cli("run", "own", "--out", "o", "-p", f"word={word}").finish(0)
     assert '<pre>"one" \\ {x}\n</pre>' in (tmp_path / "o/own.attempt-1/report.html").read_text()
+    cli("run", "own", "--out", "o", "--sweep", "word=three").finish(0)
+    assert 'href="own/' not in (tmp_path / "o/index.html").read_text()
     (tmp_path / "index.html").write_text("mine")
     assert "not ours" in cli("run", "own", "--out", ".").finish(2).output
     assert (tmp_path / "index.html").read_text() == "mine"

@@ -1,5 +1,7 @@
 """Each finding, on a curve whose answer is known."""
 
+from itertools import zip_longest
+
 import pandas as pd
 import pytest
 
@@ -51,8 +53,35 @@ def test_a_dip_counts_only_where_every_launch_has_it(find):
 
 
 def test_launches_that_disagree_are_unstable(find):
-    found = find(*(nccl_log(saturating(rate)) for rate in (100, 100, 70)))
-    assert "30%" in found["unstable"].text
+    found = find(*(nccl_log(saturating(rate)) for rate in (100, 100, 75)))
+    assert "25%" in found["unstable"].text
+
+
+def test_a_healthy_and_a_slow_run_in_one_file_are_not_blended(find):
+    found = find(*(nccl_log(saturating(rate), gpu=H100) for rate in (480, 40, 480)))
+    assert found["slower-run"].subjects == ["x.log, run 2"]
+    assert found["below-published"].level == "problem"
+    assert "100 GB/s" in find(*(nccl_log(saturating(rate)) for rate in (100, 120)))["plateau"].text
+
+
+@pytest.mark.parametrize("lead", [0, 10, 12, 14])
+def test_copies_whose_lines_are_mixed_are_a_build_without_mpi(find, lead):
+    first, second = (nccl_log(saturating(rate), gpu=H100).splitlines(True) for rate in (480, 470))
+    turns = zip_longest(first[lead:], second, fillvalue="")
+    found = find(*first[:lead], *(line for turn in turns for line in turn))
+    assert alarms(found) == {"separate-copies": "problem"}
+
+
+def test_a_cut_list_of_ranks_is_not_taken_for_a_smaller_job(find):
+    lines = nccl_log(saturating(200), ranks=16, nodes=2, gpu=H100).splitlines(True)
+    for kept in (lines[:10] + lines[18:], lines[:2] + lines[10:]):
+        assert alarms(find(*kept)) == {"partial-log": "warning"}
+
+
+def test_an_error_after_the_last_run_and_a_run_with_no_readable_row_are_told(find):
+    log = nccl_log(saturating(200))
+    assert "code 127" in find(log, "srun: error: a: task 0: Exited with code 127")["log-error"].text
+    assert alarms(find(log.replace("float", "?????"))) == {"unreadable-run": "problem"}
 
 
 def test_wrong_values_are_a_problem(find):
@@ -92,6 +121,7 @@ def test_sockets_between_nodes_on_rdma_hardware_are_a_problem(find, nodes, info,
         (470, 35, "info", "It passes"),
         (420, 35, "warning", "91% of the 460 GB/s pass mark"),
         (200, 35, "problem", "Azure/azurehpc-health-checks"),
+        (100, 31, "problem", "22% of"),
         (470, 25, "info", "Inconclusive at this size"),
     ],
 )
@@ -146,7 +176,7 @@ def test_the_slow_one_of_several_groups_is_named(groups, slow):
         {"launch": launch, "rank": rank, "host": "abcd"[rank // 4], "time_us": 100 + launch}
         for launch in range(3)
         for rank in range(16)
-    ).assign(collective="all_reduce", bytes=1024, complete=True)
+    ).assign(collective="all_reduce", bytes=1024, complete=True, ranks=4)
     assert [found.level for found in slow_groups(samples, groups)] == ["info"]
     samples.loc[samples["rank"] == 9, "time_us"] = 200
     (found,) = slow_groups(samples, groups)
@@ -159,8 +189,8 @@ def test_alltoall_is_not_held_against_a_rings_rate(find):
 
 def test_metrics_have_one_value_a_launch_and_mark_the_launch_that_died(tmp_path):
     died = nccl_log(saturating(100, powers=range(10, 20))).partition("# Out of")[0]
-    (tmp_path / "x.log").write_text(nccl_log(saturating(100)) + nccl_log(saturating(200)) + died)
+    (tmp_path / "x.log").write_text(nccl_log(saturating(100)) + nccl_log(saturating(120)) + died)
     rows = metrics(import_logs("x.log").launches)
     assert not rows.duplicated(["case", "x", "metric", "launch"]).any()
-    assert list(rows["value"][rows["metric"] == "plateau_gb_s"].round()) == [100, 200]
+    assert list(rows["value"][rows["metric"] == "plateau_gb_s"].round()) == [100, 120]
     assert list(rows["complete"][rows["metric"] == "latency_us"]) == [True, True, False]

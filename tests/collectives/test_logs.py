@@ -1,6 +1,7 @@
 """Logs that we write ourselves, for what the real ones do not show."""
 
 import gzip
+import json
 import re
 
 import pytest
@@ -76,6 +77,21 @@ def test_mpiruns_tag_in_the_middle_of_a_line_loses_nothing(read):
     text, tag = nccl_log({1024: 1.0}), "[1,0]<stdout>:"
     tagged = re.sub("(?m)^", tag, text).replace("Pid ", f"Pi{tag}d ").replace("1.00", f"1.{tag}00")
     assert read(tagged).equals(read(text))
+
+
+def test_a_containers_json_log_reads_as_the_plain_one(read):
+    text = nccl_log(saturating(100))
+    wrapped = "".join(json.dumps({"log": line, "n": 1}) + "\n" for line in text.splitlines(True))
+    assert read(wrapped).equals(read(text))
+
+
+def test_a_starred_error_costs_no_cell(read):
+    assert list(read("8 2 float sum 1.0 1.0 1.0 3e-01* 2.0 0.5 0.5 3e-01*")["time_us"]) == [1, 2]
+
+
+def test_the_oldest_layout_has_its_times_in_milliseconds(read):
+    rows = read("33554432 8388608 float sum 3.500 9.59 14.38 0e+00\n Avg bus bandwidth : 14.38")
+    assert (rows["time_us"][0], rows["complete"][0]) == (3500, True)
 
 
 def test_rccl_output_with_its_extra_lines_and_columns(read):

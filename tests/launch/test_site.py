@@ -40,8 +40,17 @@ def test_jobs_take_whole_nodes_unless_told_otherwise():
 
 def test_the_example_settings_make_a_script_for_the_example_sweep(cli):
     examples = ROOT / "examples"
-    arguments = ["run", "all", "-f", examples / "sweep.yaml", "--slurm", "--time", "5", "--dry-run"]
+    arguments = [
+        "run",
+        "all",
+        "-f",
+        examples / "sweep.yaml",
+        "--slurm",
+        "--time",
+        "1.5h",
+        "--dry-run",
+    ]
     script = cli(*arguments, env={site.VARIABLE: str(examples / "rackbook.toml")}).finish(0).output
-    for line in ("#SBATCH --partition=gpu", "#SBATCH --time=5", "module load cuda/12.8"):
+    for line in ("#SBATCH --partition=gpu", "#SBATCH --time=90", "module load cuda/12.8"):
         assert line in script.splitlines()
     assert script.count("collectives-dtype=") == 4

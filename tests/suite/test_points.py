@@ -104,6 +104,25 @@ def test_a_parameter_goes_to_the_notebooks_that_have_it(tmp_path):
     assert own.parameters == {"seed": 3, "job": "12345_7"}
 
 
+def test_repeated_variables_files_and_sweeps_add_up(tmp_path):
+    for name in "ab":
+        (tmp_path / name).touch()
+    values = ["env=A=1", "env=B=2", "logs=a", "logs=b", "warmup=1", "warmup=3"]
+    first, *others = plan(*values, sweeps=["seed=1,2", "seed=3"])
+    assert [first.parameters[name] for name in ("env", "logs", "warmup")] == [
+        {"A": "1", "B": "2"},
+        ["a", "b"],
+        3,
+    ]
+    assert len(others) == 2
+
+
+def test_an_annotated_default_reaches_the_kernel_converted(tmp_path):
+    write_notebook(tmp_path / "own.ipynb", parameters="size: Size = '8M'")
+    (point,) = plan(names=["own.ipynb"])
+    assert (point.parameters, point.given) == ({"size": 8 << 20}, ["size"])
+
+
 def test_a_sweep_is_the_product_of_its_values():
     swept = plan(sweeps=["max_bytes=1M,2M", "NCCL_ALGO=Ring,Tree,../x"])
     assert len({point.name for point in swept}) == 6

@@ -11,10 +11,12 @@ def main() -> None:
     # jsonschema, which nbformat loads, takes this up if JupyterLab installed it, and building its
     # grammar costs 2.5 s. It checks only the `iri` format, which notebooks do not use.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    from rackbook.cli.commands import rackbook
-
     try:
+        from rackbook.cli.commands import rackbook
+
         rackbook(prog_name="rackbook")
+    except KeyboardInterrupt:
+        sys.exit(1)
     except Error as error:
         click.echo(f"rackbook: {error}", err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)

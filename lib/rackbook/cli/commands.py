@@ -57,7 +57,7 @@ def list_notebooks(names: tuple[str, ...]) -> None:
 @click.option("--gpus-per-node", metavar="G")
 @click.option("--partition", metavar="NAME")
 @click.option("--account", metavar="NAME")
-@click.option("--time", metavar="LIMIT", help="As sbatch takes it: 30 or 1:30:00.")
+@click.option("--time", metavar="LIMIT", help="Such as 30, 90m or 1:30:00.")
 @click.option("--nodelist", metavar="NODES")
 @click.option("--sbatch", multiple=True, metavar="ARG", help="Such as --sbatch=--exclude=node3.")
 @wait_flag
@@ -85,6 +85,9 @@ def run(
         raise UsageError(f"--{stray[0].replace('_', '-')} is for a batch job. Add --slurm.")
     job_site = site.read().overridden(**job)
     planned = points(catalog.select(names), given, preset, batch=slurm)
+    sizes = [point.parameters.get("nodes") for point in planned]
+    if job["nodes"] and any(size not in (None, job_site.nodes) for size in sizes):
+        raise UsageError("--nodes and the parameter `nodes` disagree. Give one of them.")
     if "all" in names:
         asked = {str(found.path) for found in catalog.select([n for n in names if n != "all"])}
         planned = [replace(point, by_name=point.notebook in asked) for point in planned]

@@ -10,8 +10,9 @@ import pandas as pd
 
 from rackbook.collectives import links
 from rackbook.collectives.conventions import DTYPES
-from rackbook.collectives.identify import group_size
-from rackbook.collectives.imported import rows_of, run_findings, runs_in
+from rackbook.collectives.identify import group_size, runs_in
+from rackbook.collectives.imported import rows_of
+from rackbook.collectives.log_findings import run_findings
 from rackbook.collectives.logs import Log, Parser, parse_file
 from rackbook.collectives.spec import Sweep
 from rackbook.errors import Error, UsageError

@@ -45,7 +45,10 @@ class Curve:
 
     @cached_property
     def by_size(self) -> pd.DataFrame:
-        medians = self.rows.groupby("bytes")[["time_us", "algbw_gb_s", "busbw_gb_s"]].median()
+        """Each size's middle launch, or the slower of two: always a figure that was measured."""
+        sizes = self.rows.groupby("bytes")
+        medians = sizes[["algbw_gb_s", "busbw_gb_s"]].quantile(0.5, interpolation="lower")
+        medians["time_us"] = sizes["time_us"].quantile(0.5, interpolation="higher")
         return medians.assign(rate=_rate(medians.index.to_series(), medians))
 
     @property

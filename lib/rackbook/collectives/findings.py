@@ -91,14 +91,11 @@ def _wrong_values(curves: list[Curve], name: Namer) -> Iterator[Finding]:
 
 def _one_rank(curves: list[Curve]) -> Iterator[Finding]:
     if series := list(dict.fromkeys(curve.series for curve in curves)):
-        yield Finding(
-            "warning",
-            "one-rank",
-            f"{listing(series)}: one rank ran alone, so no link was measured and the figures mean "
-            "nothing. Use more ranks. If nccl-tests was started on several, it was built without "
-            "MPI: rebuild it with MPI=1.",
-            series,
-        )
+        text = f"{listing(series)}: one rank ran alone, so no link was measured and the figures "
+        text += "mean nothing. Use more ranks."
+        if curves[0].about[["mean_time_us"]].isna().all():  # they are nccl-tests' figures
+            text += " If it was started on several, it was built without MPI: rebuild with MPI=1."
+        yield Finding("warning", "one-rank", text, series)
 
 
 def _ends(curves: list[Curve], name: Namer) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ def slow_groups(samples: pd.DataFrame, groups: str) -> list[Finding]:
     if groups == "all" or "time_us" not in samples:
         return []
     rows = samples[samples["complete"] & samples["time_us"].notna()]
-    if rows.empty:
+    if rows.empty or rows["ranks"].max() == 1:
         return []
     collective = rows["collective"].iloc[0]
     rows = rows[rows["collective"] == collective]

@@ -1,13 +1,60 @@
 """Which collective a run in a log is. Logs have said so only since mid-2025."""
 
+import os
 import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 from rackbook.collectives.conventions import COLLECTIVES, REDUCING, ROOTED, bus_factor
-from rackbook.collectives.logs import Section
+from rackbook.collectives.logs import Log, Section
 from rackbook.prose import squash
 
 _UNCHECKED_IN_PLACE = {"alltoall", "sendrecv"}
+
+
+UNKNOWN = "unknown"
+
+
+@dataclass
+class LoggedRun:
+    """A section of a log, and what we make of it."""
+
+    log: Log
+    label: str  # the shortest name that tells its file from the others
+    index: int
+    section: Section
+    collective: str
+    basis: str  # `named`, `inferred`, or for an unknown one its candidates
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(device.host for device in self.section.devices.values()))
+
+
+def runs_in(logs: Sequence[Log], hint: str | None = None) -> list[LoggedRun]:
+    folders = [str(log.path.absolute().parent) for log in logs]
+    repeated = {name for name, n in Counter(log.path.name for log in logs).items() if n > 1}
+    runs = []
+    for log in logs:
+        label = log.path.name
+        if label in repeated:
+            label = os.path.relpath(log.path, os.path.commonpath(folders))
+        for index, section in enumerate(log.sections):
+            runs.append(LoggedRun(log, label, index, section, *_identify(section, log.path, hint)))
+    return runs
+
+
+def _identify(section: Section, path: Path, hint: str | None) -> tuple[str, str]:
+    if name := named(section):
+        return name, "named"
+    possible = candidates(section)
+    for clue in (set(possible), {hint}, in_file_name(path.name)):
+        if len(fitting := [name for name in possible if name in clue]) == 1:
+            return fitting[0], "inferred"
+    return UNKNOWN, " or ".join(possible)
 
 
 def named(section: Section) -> str | None:
@@ -18,9 +65,16 @@ def named(section: Section) -> str | None:
 
 
 def group_size(section: Section) -> int | None:
-    """The ranks of the communicator whose figures are printed: the first one's."""
+    """The ranks of the communicator whose figures are printed: the first one's, if known."""
     groups = [device.group for device in section.devices.values()]
-    return groups.count(groups[0]) if groups else None
+    if not groups or max(section.devices) >= len(groups):  # lines were left out of the list
+        return None
+    size, name = groups.count(groups[0]), named(section)
+    if name in COLLECTIVES and any(map(section.halves, section.rows)):
+        low, high = _ratio(section)
+        fits = low * 0.998 <= bus_factor(name, size) <= high * 1.002 or (size == 1 and low <= 0)
+        return size if fits else None  # where it does not, the list's end was cut off
+    return size
 
 
 def candidates(section: Section) -> list[str]:

@@ -14,7 +14,7 @@ from rackbook import files
 from rackbook.collectives.transport import Transport
 
 _LONGEST_LINE = 1 << 16
-_DTYPE = r"u?int(?:8|32|64)|half|float|double|bfloat16|f8e\dm\d|fp8_e\dm\d|char|int"
+_DTYPE = r"u?int\d{0,2}|half|b?float\d{0,2}|double|char|(?:bf|fp)\d\d|(?:fp?8_?)?e\dm\d"
 _ROW = re.compile(rf"(?<![\d.])(\d{{1,16}})\s+(\d{{1,16}})\s+({_DTYPE})(?!\w)")
 _REDOP = re.compile(r"sum|prod|max|min|avg|mulsum|none")
 _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?|-?inf|-?nan"
@@ -26,21 +26,21 @@ _NCCL_HOST = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\]$")
 _TAG = re.compile(r"\[\d+,\d+\]<stdout>:")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
-_TITLE = re.compile(r"#\s*Collective test starting:\s*(\S+)")
+_TITLE = re.compile(r"#\s*Collective test starting:\s*([\w./-]+)")
 _START = re.compile(r"#\s*nThread\s")
 _RANK = re.compile(
     r"#\s*Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+(\d+)"
-    r"\s+\[([^\]]*)\]\s*(.*)"
+    r'\s+\[([^\]]*)\]\s*([^"\\]*)'
 )
 _PLACEMENTS = re.compile(r"#\s+((?:out-of|in)-place.*)")
 _HEADER = re.compile(r"#\s*size\s+count\s+type\s(.*)")
 _REDUCED = re.compile(r"#\s*Reducing maxBytes to (\d{1,20})")
 _BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
-_FOOTER = re.compile(rf"#\s*Avg bus bandwidth\s*:\s*({_NUMBER})")
+_FOOTER = re.compile(rf"#?\s*Avg bus bandwidth\s*:\s*({_NUMBER})")
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA|HIP|RCCL) failure|Test timeout|Invalid number of GPUs")
 _CRASH = re.compile(
     r"(?:srun|slurmstepd): error|Segmentation fault|Bus error|exited on signal|CANCELLED AT"
-    r"|Test failure|Caught signal"
+    r"|Test failure|Caught signal|error while loading shared libraries"
 )
 
 
@@ -72,6 +72,7 @@ class Section:
     only_in_place: bool = False
     rows: list[Row] = field(default_factory=list)
     size_limit: int | None = None  # where it lowered its largest size to fit in memory
+    mixed: bool = False  # it holds the lines of several runs that went on at once
     out_of_bounds: int = 0
     average: float | None = None  # its footer
     error: str | None = None
@@ -84,6 +85,10 @@ class Section:
         """The cells of one placement: 4, or more with per-iteration statistics."""
         times = [at for at, name in enumerate(self.columns or []) if name.endswith("time")]
         return times[1] - times[0] if times[1:] else 4
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.rows and self.average is None and not self.error
 
     def has_root(self, row: Row) -> bool:
         if self.columns is None:
@@ -104,7 +109,7 @@ class Section:
     def extend_row(self, words: list[str]) -> None:
         """Give the last row the cells that `words` start with."""
         row, root = self.rows[-1], "root" in (self.columns or [])
-        for word in words:
+        for word in (word.removesuffix("*") for word in words):  # old versions star a large error
             if _CELL.fullmatch(word):
                 row.cells.append(word)
                 continue
@@ -170,7 +175,7 @@ class Parser:
         if line.count("<stdout>:") > 1:  # mpirun tags each read, even in the middle of a line
             tag, _, rest = line.partition("<stdout>:")
             line = f"{tag}<stdout>:{_TAG.sub('', rest)}"
-        if "#" in line and self._read_comment(line):
+        if ("#" in line or "Avg bus" in line) and self._read_comment(line):
             return
         if match := _ROW.search(line):
             self._begin_row(line, match)
@@ -198,18 +203,21 @@ class Parser:
         elif match := _RANK.search(line):
             rank, group, host, index, bus, name = match.groups()
             device = Device(int(group or 0), host, f"{index} [{bus}]", name.strip()[:80])
-            self._before_rows(line[: match.start()]).devices[int(rank)] = device
+            section = self._before_rows(line[: match.start()])
+            section.mixed |= section.devices.setdefault(int(rank), device) is not device
             self._hosts.add(host.partition(".")[0])
         elif match := _PLACEMENTS.search(line):
             self._before_rows(line[: match.start()]).only_in_place = "out-of" not in match[1]
         elif match := _HEADER.search(line):
-            self._before_rows(line[: match.start()]).columns = match[1].split()
+            section = self._before_rows(line[: match.start()])
+            section.mixed |= section.columns is not None
+            section.columns = match[1].split()
         elif match := _REDUCED.search(line):
             self._section(line[: match.start()]).size_limit = int(match[1])
         elif match := _BOUNDS.search(line):
             self._section(line[: match.start()]).out_of_bounds = int(match[1])
         elif (match := _FOOTER.search(line)) and self.sections:
-            self._section(line[: match.start()]).average = float(match[1])
+            self._end(self._section(line[: match.start()]), float(match[1]))
         return bool(match)
 
     def _begin(self, prefix: str) -> Section:
@@ -220,6 +228,12 @@ class Parser:
         self._by_prefix[prefix.strip()] = self._latest
         return self._latest
 
+    def _end(self, section: Section, average: float) -> None:
+        if section.average is None:
+            section.average = average
+        elif self.sections[1:] and self.sections[-2].is_empty:
+            section.mixed = True  # this is the footer of the run that began just before it
+
     def _section(self, prefix: str) -> Section:
         if not self.sections:
             self._begin(prefix)
@@ -228,7 +242,11 @@ class Parser:
     def _before_rows(self, prefix: str) -> Section:
         """The run that a heading belongs to. After rows, it begins a table that was pasted."""
         section = self._section(prefix)
-        return self._begin(prefix) if section.rows or section.average is not None else section
+        if section.rows and section.average is None and section.has_start and not section.devices:
+            section.mixed = True  # those rows were another run's
+        if section.average is not None or (section.rows and not section.mixed):
+            return self._begin(prefix)
+        return section
 
     def _begin_row(self, line: str, match: re.Match[str]) -> None:
         prefix, words = line[: match.start()], line[match.end() :].split()
@@ -239,7 +257,9 @@ class Parser:
             return  # with no heading above it, only a whole row shows that this is such a log
         section = self._section(prefix)
         if section.average is not None:
-            section = self._begin(prefix)
+            # A table that goes on after its footer had a second writer, if one began before it.
+            section.mixed |= len(self.sections) > 1 and self.sections[-2].is_empty
+            section = section if section.mixed else self._begin(prefix)
         section.rows.append(row)
         section.prefix_words = len(prefix.split())
         section.extend_row(words)

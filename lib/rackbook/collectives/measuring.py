@@ -95,8 +95,8 @@ def _origin(rows: pd.DataFrame) -> str:
     """What ran where, as far as the logs tell."""
     names = [Path(source).name for source in rows["source"].unique()]
     origin = f"Figures from {names[0] if len(names) == 1 else count(len(names), 'log')}"
-    jobs = rows[["ranks", "nodes", "gpu"]].dropna().drop_duplicates()
-    if len(jobs) != 1:
+    jobs = rows.dropna(subset="group_size")[["ranks", "nodes", "gpu"]].drop_duplicates()
+    if len(jobs) != 1 or rows["group_size"].isna().any():
         return origin if names else "The logs hold no figures"
     ranks, nodes, gpu = jobs.iloc[0]
     return f"{origin}: {count(ranks, 'rank')} on {count(nodes, 'node')} · {gpu}"

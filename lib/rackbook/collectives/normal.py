@@ -74,12 +74,14 @@ def _judge(curve: Curve, name: str, figure: Published) -> Finding:
         f"{figure.system} at {format_size(figure.bytes)} ({figure.source})."
     )
     level: Level = "info"
+    rising = curve.end.shape in ("rising", "short")
     if share >= (1 if figure.pass_mark else _LOW_SHARE_OF_MEASURED):
         verdict = "It passes." if figure.pass_mark else "That is normal."
-    elif size < figure.bytes * 0.99 and (size < figure.bytes / 4.1 or share > 0.97):
-        verdict = f"Inconclusive at this size: set max_bytes={figure.bytes // _GIB}G."
+    elif (size < figure.bytes * 0.99 and share > 0.97) or (size < figure.bytes / 4.1 and rising):
+        verdict = f"Inconclusive at this size: measure up to {figure.bytes // _GIB}G."
     else:
-        level = "problem" if figure.pass_mark and share < _BROKEN_SHARE_OF_MARK else "warning"
+        broken = figure.pass_mark and share < _BROKEN_SHARE_OF_MARK and size >= _GIB
+        level = "problem" if broken else "warning"
         suspects = "the GPUs' links and NCCL's settings" if figure.nodes == 1 else "the network"
         verdict = f"That is low, if yours is the same kind of system. Check {suspects}."
     code = "published" if level == "info" else "below-published"
@@ -100,7 +102,7 @@ def against_link(curve: Curve, name: str) -> Iterator[Finding]:
     if share > 1:
         text += " Tree algorithms, in-switch reduction and faster links inside a node allow that."
     elif share < _LOW_SHARE_OF_LINK and end.shape in ("rising", "short"):
-        text += " Inconclusive, as the curve has not levelled off: raise max_bytes."
+        text += " Inconclusive, as the curve has not levelled off: measure larger sizes."
     elif share < _LOW_SHARE_OF_LINK:
         text += " That is low. Check the transport, and look for a slow node or link."
         text += " If that is not the links' rate, set link_gbit_s."

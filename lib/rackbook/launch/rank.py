@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rackbook.errors import describe
+from rackbook.errors import UsageError, describe
 from rackbook.launch import hardware
 from rackbook.launch.protocol import Task, encode
 from rackbook.record.folder import Folder, explained
@@ -83,6 +83,8 @@ class Rank:
 
     def record(self, **sample: Any) -> None:
         """Keep one row of samples, whatever happens later. Call it outside the timed region."""
+        if taken := sample.keys() & {"launch", "rank", "host", "complete"}:
+            raise UsageError(f"every sample already has the column {min(taken)!r}. Rename yours.")
         row = {"launch": self.launch, "rank": self.index, "host": self.host, **sample}
         path = self._task.samples_of(Folder(Path(self._task.folder)).samples, self.index)
         with explained(path):

@@ -1,5 +1,6 @@
 """A site's settings, typed once in `rackbook.toml`."""
 
+import math
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ from rackbook.launch.job import Nodes, Variables
 from rackbook.prose import suggest
 from rackbook.record.provenance import CHECKOUT
 from rackbook.spec import FieldError, between, convert_fields, kinds
+from rackbook.units import parse_seconds
 
 VARIABLE = "RACKBOOK_CONFIG"
 
@@ -34,6 +36,13 @@ def _one_line(value: Any) -> str:
     return str(value)
 
 
+def _time_limit(value: Any) -> str:
+    """As sbatch takes it, where a bare number is minutes, or with a unit as in `90m`."""
+    if re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE", text := str(value).strip(), re.I):
+        return text
+    return str(math.ceil(parse_seconds(text) / 60))
+
+
 Words = Annotated[tuple[str, ...], _words]
 Line = Annotated[str, _one_line]
 
@@ -42,7 +51,7 @@ Line = Annotated[str, _one_line]
 class Site:
     partition: Line | None = None
     account: Line | None = None
-    time: Line | None = None
+    time: Annotated[str, _time_limit] | None = None
     nodelist: Line | None = None
     nodes: Nodes | None = None
     gpus_per_node: Annotated[int, between(0, 64)] | None = None

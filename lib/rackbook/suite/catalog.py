@@ -81,5 +81,7 @@ def select(names: Sequence[str]) -> list[Notebook]:
             paths.append(Path(f"{name}.ipynb"))
         else:
             hint = "A parameter is -p KEY=VALUE." if "=" in name else suggest(Path(name).stem, ours)
+            if Path(name).is_file():
+                hint = "To give a parameter several files, join them with commas or quote a glob."
             raise UsageError(f"there is no notebook {name!r}. {hint}")
     return [read(path) for path in dict.fromkeys(path.resolve() for path in paths)]

@@ -9,13 +9,13 @@ from typing import Any
 
 from rackbook import spec
 from rackbook.errors import UsageError
-from rackbook.launch.job import Nodes, Variables
+from rackbook.launch.job import Job, Nodes, Variables
 from rackbook.prose import listing, squash, suggest
 from rackbook.record.folder import safe_name
 from rackbook.record.provenance import is_tuning
 from rackbook.record.result import label, plain
 from rackbook.record.secrets import Secrets
-from rackbook.suite.catalog import Notebook
+from rackbook.suite.catalog import FOLDER, Notebook
 from rackbook.suite.settings import Setting
 
 MAX_POINTS = 1_000
@@ -66,21 +66,43 @@ def _target(notebook: Notebook, key: str, batch: bool) -> str | None:
     return next((name for name in names if squash(name) == squash(key)), None)
 
 
+def _after(earlier: Setting | None, later: Setting, notebook: Notebook) -> Setting:
+    """A later setting wins. But variables add up, as do files and sweeps on the command line."""
+    kind = notebook.parameters[later.key].kind if later.key in notebook.parameters else None
+    if earlier is None or earlier.swept != later.swept or not (earlier.value and later.value):
+        return later
+    if later.key == "env" and not later.swept:
+        return replace(later, value=_check_env(earlier) | _check_env(later))
+    if not earlier.origin and (later.swept or kind in (spec.Files, spec.Files | None)):
+        return replace(later, value=[*spec.split(earlier.value), *spec.split(later.value)])
+    return later
+
+
+def _check_env(setting: Setting) -> dict[str, Any]:
+    try:
+        return spec.pairs(setting.value)
+    except UsageError as error:
+        raise setting.refuse(f"env: {error}") from None
+
+
 def _expand(
     notebook: Notebook, settings: Sequence[Setting], preset: str, batch: bool
 ) -> Iterator[Point]:
-    chosen = {key: Setting(key, value) for key, value in notebook.presets.get(preset, {}).items()}
+    # A default such as `size: Size = "8M"` must reach the kernel converted, like a typed value.
+    values = {name: p.default for name, p in notebook.parameters.items() if p.needs_converting}
+    values |= notebook.presets.get(preset, {})
+    chosen = {key: Setting(key, value, str(notebook.path)) for key, value in values.items()}
     for setting in settings:
         if key := _target(notebook, setting.key, batch):
-            chosen[key] = replace(setting, key=key)
+            chosen[key] = _after(chosen.get(key), replace(setting, key=key), notebook)
     sweeps = [setting for setting in chosen.values() if setting.swept]
     for sweep in sweeps:
         if sweep.value in ([], [None]):
             raise sweep.refuse(f"the sweep over {sweep.key} has no values. List some.")
     if (size := math.prod(len(sweep.value) for sweep in sweeps)) > MAX_POINTS:
         raise UsageError(f"this sweep has {size:,} points, and the limit is {MAX_POINTS:,}.")
-    for values in product(*(sweep.value for sweep in sweeps)):
-        here = {s.key: replace(s, value=value) for s, value in zip(sweeps, values, strict=True)}
+    for swept_to in product(*(sweep.value for sweep in sweeps)):
+        here = {s.key: replace(s, value=value) for s, value in zip(sweeps, swept_to, strict=True)}
         parameters = _check(notebook, chosen | here)
         swept = {key: parameters.get(key, setting.value) for key, setting in here.items()}
         hidden = Secrets(parameters).hide(swept)
@@ -104,6 +126,10 @@ def _check(notebook: Notebook, chosen: dict[str, Setting]) -> dict[str, Any]:
             checked = vars(spec.build(checker, values))
             values |= {name: value for name, value in checked.items() if name in values}
     except spec.FieldError as error:
-        raise chosen.get(error.field, Setting(error.field, None)).refuse(error) from None
+        if error.field in chosen:
+            raise chosen[error.field].refuse(error) from None
+        shared = " rackbook reads this name; rename yours if it means something else."
+        ours = error.field in spec.kinds(Job) and notebook.path.parent != FOLDER
+        raise UsageError(f"{notebook.name}: {error}{shared * ours}") from None
     result: dict[str, Any] = plain(dict.fromkeys(notebook.parameters) | values)
     return result

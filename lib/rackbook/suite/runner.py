@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 
 import psutil
 
@@ -11,7 +12,7 @@ from rackbook.launch import slurm
 from rackbook.progress import say
 from rackbook.record.folder import explained
 from rackbook.record.provenance import hostname
-from rackbook.record.result import Result
+from rackbook.record.result import Result, load
 from rackbook.suite.interrupts import Interrupts
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import Point
@@ -30,6 +31,10 @@ def claim(plan: Plan) -> None:
         if foreign:
             raise UsageError(f"{foreign[0]} is not ours to replace. Choose another --out.")
     plan.start_over(plan.points)
+    names = {Path(point.notebook).stem for point in plan.points}
+    for folder in run.notebooks():  # the points of an earlier sweep would be drawn with this one's
+        if load(folder.path).notebook in names:
+            folder.move_aside()
     plan.save()
 
 
