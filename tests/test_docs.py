@@ -37,4 +37,4 @@ def test_links_lead_somewhere():
         ):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
+            assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-")

@@ -86,7 +86,8 @@ def test_a_containers_json_log_reads_as_the_plain_one(read):
 
 
 def test_a_starred_error_costs_no_cell(read):
-    assert list(read("8 2 float sum 1.0 1.0 1.0 3e-01* 2.0 0.5 0.5 3e-01*")["time_us"]) == [1, 2]
+    rows = read("# nThread 1\n8 2 float sum 1.0 1.0 1.0 3e-01* 2.0 0.5 0.5 3e-01*")
+    assert list(rows["time_us"]) == [1, 2]
 
 
 def test_the_oldest_layout_has_its_times_in_milliseconds(read):

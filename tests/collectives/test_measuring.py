@@ -166,6 +166,25 @@ def test_the_slowest_rank_of_the_middle_launch_is_the_headline():
     assert "bound by launch cost" in [t.get_text() for t in plot_latency(rows).legends[0].texts]
 
 
+@pytest.mark.parametrize(
+    ("said", "code"), [("Using network Socket", "transport-sockets"), ("", "transport-unknown")]
+)
+def test_the_transport_is_read_from_the_ranks_logs(monkeypatch, said, code):
+    """The GPU ranks are made up; what happens to their samples and logs is real."""
+    run = start()
+    port = {"kind": "infiniband", "up": True, "gbit_s": 400}
+    node = {"gpus": [{"name": "X1"}], "gpus_on_bus": 1, "nvlink_gbit_s": [], "links": [port]}
+    nodes, ranks = [node | {"host": host} for host in "ab"], [{"rank": 0}, {"rank": 1}]
+    run.environment.update(device="cuda", nodes=nodes, ranks=ranks)
+    (run.folder / "logs/rank-0.log").write_text(f"a:1:1 [0] NCCL INFO {said}\n")
+    case = {"launch": 0, "collective": "reduce", "bytes": 1024, "in_place": True, "ranks": 2}
+    case |= {"time_us": 9.0, "host_us": 1.0, "wrong": 0, "complete": True}
+    monkeypatch.setattr(run, "launch", lambda *_, **__: pd.DataFrame(case | r for r in ranks))
+    summary, rows, findings = measure(Sweep(), run)
+    assert (summary["source"][0], rows["link_gbit_s"][0]) == ("NCCL on X1", 400)
+    assert [finding.code for finding in findings] == [code]
+
+
 def test_the_worker_runs_under_torchrun(tmp_path, spawn):
     arguments = {"collectives": "all_gather", "sizes": "1K"}
     task = Task(

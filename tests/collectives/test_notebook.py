@@ -52,6 +52,7 @@ def test_sizes_measured_before_a_rank_is_killed_are_drawn_and_marked(tmp_path, c
     assert len(result.tables["summary"]) >= 2
     assert not result.tables["summary"]["complete"].any()
     assert not result.tables["metrics"]["complete"].any()
+    assert "incomplete" in [finding.code for finding in result.findings]
     assert "(some incomplete)" in result.folder.report.read_text()
 
 

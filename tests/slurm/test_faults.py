@@ -1,6 +1,7 @@
 """A job that goes wrong: a true status, a report of what was measured, and nothing left."""
 
 import html
+import json
 import os
 import signal
 
@@ -69,7 +70,7 @@ def test_a_node_dies(tmp_path, cluster, submit, ended, node):
     rank_pids(tmp_path)
     cluster.admin("kill", node)
     try:
-        wait_until(lambda: rackbook.load(tmp_path / "o/own").status != "running", 120)
+        wait_until(lambda: "own: failed" in command.output, 120)
     finally:
         cluster.admin("revive", node)
     result = ended(command, "failed", node)
@@ -156,3 +157,16 @@ def test_a_job_that_cannot_run(submit, ended, arguments, words):
 def test_a_batch_script_that_fails_before_the_notebook(tmp_path, submit, ended):
     (tmp_path / "rackbook.toml").write_text('modules = ["no-such-module"]')
     ended(submit("--wait"), "failed", "module", samples=0)
+
+
+def test_a_folder_from_another_cluster_leaves_a_job_with_its_id_alone(
+    tmp_path, cluster, submit, cli
+):
+    submit("--wait", "--nodes", "64").finish(1)
+    stranger = cluster.ask("sbatch", "--parsable", "--hold", "--wrap=true")
+    plan = json.loads((tmp_path / "o/run.json").read_text())
+    plan["jobs"][0]["id"] = stranger
+    (tmp_path / "o/run.json").write_text(json.dumps(plan))
+    assert "own: failed" in cluster.cli("status", "o").finish(1).output
+    assert "own: failed" in cli("status", "o", env={"PATH": ""}).finish(1).output
+    assert cluster.jobs() == [stranger]

@@ -118,7 +118,8 @@ def test_a_second_ctrl_c_ends_a_cell_that_will_not_stop(tmp_path, cli):
     command = cli("run", "deaf", "--out", "o")
     wait_until((tmp_path / "in").exists)
     command.process.send_signal(signal.SIGINT)
-    wait_until((tmp_path / "o/deaf/report.html").exists)
+    wait_until((tmp_path / "o/index.html").exists)  # both pages are there in case SIGKILL follows
+    assert "Ctrl-C" in (tmp_path / "o/deaf/report.html").read_text()
     command.process.send_signal(signal.SIGINT)
     ended(command, tmp_path / "o/deaf", "interrupted", "Ctrl-C")
 

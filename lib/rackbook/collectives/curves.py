@@ -63,7 +63,7 @@ class Curve:
         top = top if top[1:] else sizes[-2:]
         last = float(self.by_size["busbw_gb_s"].iloc[-1])
         rates = self.by_size["rate"][top]
-        if top[-1] < 1.9 * top[0] or not rates.min() > 0:
+        if top[-1] < max(1.9 * top[0], SMALL_BYTES + 1) or not rates.min() > 0:
             return End("short", last, top[-1:])
         gain = (rates.iloc[-1] / rates.iloc[0]) ** (1 / math.log2(top[-1] / top[0]))
         if not 1 / _LEVEL <= gain <= _LEVEL:

@@ -184,6 +184,10 @@ def _stability(curves: list[Curve], name: Namer) -> Iterator[Finding]:
             "Stop other work on these nodes, or raise iterations and launches.",
             [curve.collective for curve, _ in unstable],
         )
+    if cut := [curve for curve in curves if not curve.all_rows["complete"].all()]:
+        reached = [(curve, curve.by_size.index.max()) for curve in cut]
+        text = "Some figures are from a run that did not reach its end. They go up to "
+        yield Finding("info", "incomplete", f"{text}{_figures(reached, name, format_size)}.")
     if curves and all(curve.rows["launch"].nunique() < stats.MIN_LAUNCHES for curve in curves):
         text = f"Each figure rests on fewer than {stats.MIN_LAUNCHES} launches"
         yield Finding("info", "few-launches", f"{text}, too few to say how well it repeats.")

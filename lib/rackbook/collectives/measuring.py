@@ -1,6 +1,7 @@
 """From a sweep to its measurement, by whichever way the sweep asks for."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -134,7 +135,8 @@ def _about_ranks(sweep: Sweep, run: Run) -> Iterator[Finding]:
         return
     transport = Transport()
     for rank in environment["ranks"]:
-        with Folder(run.folder).rank_log(rank["rank"]).open(errors="replace") as log:
+        path = Folder(run.folder).rank_log(rank["rank"])
+        with suppress(OSError), path.open(errors="replace") as log:  # it may not show here yet
             for line in log:
                 transport.hear(line)
     nodes = environment["nodes"]

@@ -170,7 +170,7 @@ def queued(job: str, *fields: str) -> list[str] | None:
         raise NoAnswer(f"cannot ask Slurm about job {job}: {error}. Try on a login node.") from None
     if answer.returncode and "Invalid job id" not in answer.stderr:
         raise NoAnswer(f"cannot ask Slurm about job {job}: {answer.stderr.strip()}. Try again.")
-    return answer.stdout.strip().split("|") if answer.stdout.strip() else None
+    return answer.stdout.strip().split("|", len(fields) - 1) if answer.stdout.strip() else None
 
 
 def down_among(nodes: str) -> list[str]:

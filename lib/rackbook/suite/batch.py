@@ -31,7 +31,7 @@ def scripts(plan: Plan, settings: Site) -> dict[str, str]:
 
 
 def _script(plan: Plan, job: BatchJob, settings: Site, nodes: int | None) -> str:
-    notebooks = dict.fromkeys(Path(p.notebook).stem for p in plan.points if p.name in job.points)
+    notebooks = dict.fromkeys(Path(point.notebook).stem for point in plan.points_of(job))
     options = [
         f"--job-name=rackbook-{safe_name('+'.join(notebooks))[:40]}",
         f"--output={_literal(plan.run.jobs.resolve() / job.log)}",

@@ -33,6 +33,7 @@ def submit(plan: Plan, scripts: dict[str, str]) -> None:
     _claim(plan)
     for job in plan.jobs:
         _submit(plan, job, scripts[job.script])
+    plan.write_index()
 
 
 def _claim(plan: Plan) -> None:
@@ -77,7 +78,7 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
     """The inside of a batch job. After a requeue, it runs what was interrupted or had not begun."""
     plan = _read_when_visible(path)
     job = next(job for job in plan.jobs if job.script == script)
-    plan = replace(plan, points=[point for point in plan.points if point.name in job.points])
+    plan = replace(plan, points=plan.points_of(job))
     lost = [r for point in plan.points for r in plan.results(point) if r.status == "running"]
     for result in lost:
         from rackbook.suite.execute import conclude

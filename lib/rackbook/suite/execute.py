@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -43,11 +44,13 @@ def begin(point: Point, folder: Folder) -> Result:
     return result
 
 
-def execute(point: Point, folder: Folder, interrupts: Interrupts) -> Result:
+def execute(
+    point: Point, folder: Folder, interrupts: Interrupts, write_index: Callable[[], object]
+) -> Result:
     begin(point, folder)
     try:
         folder.hold_reserve()
-        failure = _run_cells(point, folder, interrupts)
+        failure = _run_cells(point, folder, interrupts, write_index)
     except Exception as error:  # a full disk, a kernel that cannot start, a damaged notebook
         failure = describe(type(error).__name__, str(error))
     finally:
@@ -60,7 +63,9 @@ def execute(point: Point, folder: Folder, interrupts: Interrupts) -> Result:
     return conclude(folder, "failed" if failure else "passed", failure)
 
 
-def _run_cells(point: Point, folder: Folder, interrupts: Interrupts) -> str | None:
+def _run_cells(
+    point: Point, folder: Folder, interrupts: Interrupts, write_index: Callable[[], object]
+) -> str | None:
     """Run the notebook, and return why it stopped early, if it did."""
     notebook = papermill.execute_notebook(
         nbformat.reads(Path(point.notebook).read_text(encoding="utf-8-sig"), as_version=4),
@@ -86,6 +91,7 @@ def _run_cells(point: Point, folder: Folder, interrupts: Interrupts) -> str | No
             if earlier.status == "failed" and age > _SAME_MOMENT_S:
                 interrupts.status, interrupts.cause = "failed", earlier.error
             _write_status(folder, interrupts.status, interrupts.cause)
+            write_index()
 
     def check(**_: object) -> None:
         if interrupts.cause and not any(cell.get("execution_count") for cell in notebook.cells):

@@ -1,6 +1,7 @@
 """Following a run from outside, and closing the results of a job that could not do so itself."""
 
 import os
+import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -33,9 +34,12 @@ class State:
     nodes: str = ""
 
     @classmethod
-    def of(cls, job: str | None) -> "State":
-        name, reason, nodes = (job and slurm.queued(job, "%T", "%r", "%N")) or ("GONE", "", "")
-        return cls(name, "" if reason == "None" else reason, nodes)
+    def of(cls, job: str, script: str = "") -> "State":
+        """On another cluster, or once ids wrap, the id is a stranger's: `script` tells."""
+        fields = slurm.queued(job, "%T", "%r", "%N", "%o")
+        if not fields or not fields[3].endswith(script):
+            return cls("GONE")
+        return cls(fields[0], "" if fields[1] == "None" else fields[1], fields[2])
 
     @property
     def is_over(self) -> bool:
@@ -53,7 +57,7 @@ class State:
 
 def close(plan: Plan, job: BatchJob, status: Status, cause: str) -> None:
     """Give each point of an ended job that has no final status this one, and a report."""
-    for point in (point for point in plan.points if point.name in job.points):
+    for point in plan.points_of(job):
         if not plan.has_ended(point):
             from rackbook.suite.execute import begin, conclude
 
@@ -77,8 +81,10 @@ def settle(plan: Plan) -> dict[str, State]:
 
 
 def _settle_job(plan: Plan, job: BatchJob) -> State:
-    state = State.of(job.id)
-    points = [point for point in plan.points if point.name in job.points]
+    points = plan.points_of(job)
+    if not shutil.which("squeue") and all(map(plan.has_ended, points)):
+        return State("GONE")  # a folder that was copied off the cluster
+    state = State.of(str(job.id), f"/{plan.run.jobs.name}/{job.script}")
     # A shared file system lags, and a job that exited with 0 has written every result.
     deadline = time.monotonic() + (LAG_S if state.name == "COMPLETED" else 0)
     plan.run.refresh()

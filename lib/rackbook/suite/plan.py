@@ -71,6 +71,9 @@ class Plan:
         nodes = self.run.notebooks(f"{point.name}-node=*") if self.each_node else []
         return [load(folder.path) for folder in (own, *nodes) if folder.result.exists()]
 
+    def points_of(self, job: BatchJob) -> list[Point]:
+        return [point for point in self.points if point.name in job.points]
+
     def statuses(self) -> dict[str, Status]:
         return {folder.path.name: load(folder.path).status for folder in self.run.notebooks()}
 

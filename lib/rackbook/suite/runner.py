@@ -52,17 +52,21 @@ def is_running_here(result: Result) -> bool:
 
 def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], None]) -> None:
     """Run each point. A failure does not stop the next one; an interrupt does."""
+    if not points:
+        return
     with Interrupts() as interrupts, slurm.time_limit_signal():
         from rackbook.suite.each_node import fan_out  # papermill takes a second to import
         from rackbook.suite.execute import execute
 
+        # One node of --each-node leaves the index to the runner that started them all.
+        index = (lambda: None) if "node" in points[0].swept else plan.write_index
         for number, point in enumerate(points, 1):
             say(f"Running {point.name}" + (f" ({number} of {len(points)})" if points[1:] else ""))
             try:
                 if plan.each_node:
                     results = fan_out(plan, point, interrupts)
                 else:
-                    results = [execute(point, plan.run.notebook(point.name), interrupts)]
+                    results = [execute(point, plan.run.notebook(point.name), interrupts, index)]
                 for result in results:
                     show(result)
                 if number < len(points) and not point.swept:
