@@ -9,13 +9,15 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "lib" / "rackbook"
-TOPICS = {"collectives"}
+TOPICS = {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")}
 
 
 def test_imports_point_one_way():
     for path in PACKAGE.rglob("*.py"):
         own = path.relative_to(PACKAGE).parts[0]
         allowed = {own, *{"__main__.py": ["cli"], "cli": ["suite"]}.get(own, [])}
+        if own == "cli":  # a command with a topic's work behind it loads that topic
+            allowed |= {{"profile": "nsight", "install": "qebc"}.get(path.stem)}
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("rackbook"):
                 used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
@@ -38,7 +40,11 @@ def test_commands_that_run_nothing_import_nothing_heavy(arguments):
 
 
 def test_what_a_notebook_imports_leaves_torch_out():
-    loaded = modules_after("from rackbook import *; from rackbook.collectives import *")
+    notebooks = [json.loads(path.read_text()) for path in (ROOT / "notebooks").glob("*.ipynb")]
+    cells = [cell for book in notebooks for cell in book["cells"] if cell["cell_type"] == "code"]
+    statements = [node for cell in cells for node in ast.parse("".join(cell["source"])).body]
+    imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+    loaded = modules_after("\n".join(map(ast.unparse, imports)))
     assert "seaborn" in loaded
     assert "torch" not in loaded
 

@@ -1,6 +1,8 @@
 """The `rackbook` command: arguments in, text out."""
 
+import pkgutil
 import sys
+from importlib import import_module
 
 import click
 
@@ -14,6 +16,8 @@ def main() -> None:
     try:
         from rackbook.cli.commands import rackbook
 
+        for module in pkgutil.iter_modules(__path__):  # each adds its commands to the group
+            import_module(f"{__name__}.{module.name}")
         rackbook(prog_name="rackbook")
     except KeyboardInterrupt:
         sys.exit(1)
