@@ -25,7 +25,7 @@ from typing import (
 from rackbook import files
 from rackbook.errors import UsageError
 from rackbook.prose import squash, suggest
-from rackbook.units import parse_seconds, parse_size
+from rackbook.units import parse_seconds, parse_share, parse_size
 
 T = TypeVar("T")
 
@@ -167,6 +167,7 @@ def _existing(value: Any) -> tuple[str, ...]:
 
 Size = Annotated[int, parse_size]
 Seconds = Annotated[float, parse_seconds]
+Share = Annotated[float, parse_share]
 Files = Annotated[tuple[str, ...], _existing]
 
 

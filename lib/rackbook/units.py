@@ -40,6 +40,15 @@ def parse_gbit_s(value: object) -> float:
     raise UsageError(f"{value!r} is not a link rate. Write it like 400, 200 Mbit/s or 50 GB/s.")
 
 
+def parse_share(value: object) -> float:
+    """A share between 0 and 1, from `5%` or `0.05`."""
+    if match := re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?)\s*(%?)", str(value).strip()):
+        share = float(match[1]) / (100 if match[2] else 1)
+        if 0 < share < 1:
+            return share
+    raise UsageError(f"{value!r} is not a share between 0 and 100%. Write it like 5% or 0.05.")
+
+
 def format_number(value: float) -> str:
     """Three significant digits or all the whole ones, never with an exponent."""
     if value == 0 or not math.isfinite(value):

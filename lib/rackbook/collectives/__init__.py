@@ -7,7 +7,7 @@ from rackbook.lazy import exports
 if TYPE_CHECKING:
     from rackbook.collectives.curves import highlights, metrics
     from rackbook.collectives.findings import explain
-    from rackbook.collectives.imported import read_logs
+    from rackbook.collectives.imported import read_logs, read_runs
     from rackbook.collectives.listing import nccl_tests_table
     from rackbook.collectives.measuring import measure
     from rackbook.collectives.plots import plot_bandwidth, plot_latency, plot_spread
@@ -24,6 +24,7 @@ __all__ = [
     "plot_latency",
     "plot_spread",
     "read_logs",
+    "read_runs",
 ]
 __getattr__ = exports(
     __name__,
@@ -37,4 +38,5 @@ __getattr__ = exports(
     plot_latency="plots",
     plot_spread="plots",
     read_logs="imported",
+    read_runs="imported",
 )

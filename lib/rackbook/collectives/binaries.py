@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from rackbook.collectives import links
 from rackbook.collectives.conventions import DTYPES
 from rackbook.collectives.identify import group_size, runs_in
 from rackbook.collectives.imported import rows_of
@@ -16,7 +15,7 @@ from rackbook.collectives.log_findings import run_findings
 from rackbook.collectives.logs import Log, Parser, parse_file
 from rackbook.collectives.spec import Sweep
 from rackbook.errors import Error, UsageError
-from rackbook.launch import processes, slurm
+from rackbook.launch import links, processes, slurm
 from rackbook.launch.cluster import Cluster
 from rackbook.launch.watch import START_UP_S
 from rackbook.progress import Progress

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -33,12 +34,56 @@ def read_logs(paths: files.Paths) -> pd.DataFrame:
     return rows_of(runs_in(logs))[SUMMARY]
 
 
-def import_logs(paths: files.Paths, wanted: Sequence[str] = COLLECTIVES) -> Measurement:
+def read_runs(paths: files.Paths) -> pd.DataFrame:
+    """One row for each run in such output, even if it died at once, and for each file with none.
+
+    `busbw_gb_s` maps each size to its mean over the placements, and `average_gb_s` is the footer.
+    """
+    logs = _parse(paths)
+    rows = [
+        {
+            "source": str(run.log.path),
+            "section": run.index,
+            "collective": run.collective,
+            "hosts": run.hosts,
+            "ranks": len(section.devices) or None,
+            "gpu": listing(sorted({device.name for device in section.devices.values()})),
+            "busbw_gb_s": {
+                row.bytes: fmean(float(half[2]) for half in halves.values())
+                for row in section.rows
+                if (halves := section.halves(row))
+            },
+            "average_gb_s": section.average,
+            "wrong": bool(section.out_of_bounds or any(row["wrong"] for row in _cells(run))),
+            "complete": section.average is not None,
+            "error": section.error or section.warning or "",
+        }
+        for run in runs_in(logs)
+        for section in [run.section]
+    ]
+    nothing: dict[str, Any] = {
+        "section": None,
+        "collective": UNKNOWN,
+        "hosts": [],
+        "ranks": None,
+        "gpu": "",
+    }
+    nothing |= {"busbw_gb_s": {}, "average_gb_s": None, "wrong": False, "complete": False}
+    rows += [{"source": str(log.path), **nothing, "error": ""} for log in logs if not log.sections]
+    return pd.DataFrame(rows).astype({"section": "Int64", "ranks": "Int64"})
+
+
+def _parse(paths: files.Paths) -> list[Log]:
     found, logs = files.find(paths), []
     with Progress("reading logs") as progress:
         for done, path in enumerate(found):
             progress.update(path.name, done / len(found))
             logs.append(parse_file(path))
+    return logs
+
+
+def import_logs(paths: files.Paths, wanted: Sequence[str] = COLLECTIVES) -> Measurement:
+    logs = _parse(paths)
     findings = list(_file_findings(logs))
     runs = runs_in(logs, hint=wanted[0] if len(wanted) == 1 else None)
     if set(wanted) != set(COLLECTIVES):

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from rackbook.collectives import binaries, links
+from rackbook.collectives import binaries
 from rackbook.collectives.conventions import CHUNKED, DTYPES, REDUCING, ROOTED, bus_factor
 from rackbook.collectives.groups import slow_groups
 from rackbook.collectives.imported import import_logs
@@ -15,6 +15,7 @@ from rackbook.collectives.measurement import SUMMARY, Measurement, middle_launch
 from rackbook.collectives.spec import Sweep
 from rackbook.collectives.transport import Transport
 from rackbook.errors import Error
+from rackbook.launch import links
 from rackbook.prose import count, listing
 from rackbook.record.folder import Folder
 from rackbook.record.result import Finding
@@ -33,6 +34,7 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
         measured = import_logs(sweep.logs, sweep.collectives)
         measured.launches["link_gbit_s"] = sweep.link_gbit_s or float("nan")
         run.environment["imported"] = _origin(measured.launches)
+        run.environment["conditions"] = _conditions(measured.launches)
         return measured
     if sweep.engine == "nccl-tests":
         rows, findings = binaries.measure(sweep, run, NCCL_LOGGING)
@@ -101,6 +103,12 @@ def _origin(rows: pd.DataFrame) -> str:
         return origin if names else "The logs hold no figures"
     ranks, nodes, gpu = jobs.iloc[0]
     return f"{origin}: {count(ranks, 'rank')} on {count(nodes, 'node')} · {gpu}"
+
+
+def _conditions(rows: pd.DataFrame) -> dict[str, str]:
+    """What a comparison of two logs must know to be alike."""
+    columns = {"ranks": "ranks", "nodes": "nodes", "GPU": "gpu"}
+    return {name: listing(sorted(rows[of].dropna().unique())) for name, of in columns.items()}
 
 
 def _skipped(samples: pd.DataFrame, sweep: Sweep) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
-"""The rate of the links that a ring runs over, from what the probe saw."""
+"""The rate of the links between ranks, from what the probe saw."""
 
 import re
+import statistics
 from typing import Any
 
 _RDMA = ("infiniband", "slingshot", "rdma", "roce")
@@ -23,6 +24,12 @@ def ring_gbit_s(environment: dict[str, Any], groups: str) -> float:
         rates = [_network(node, ranks, on_gpus) for node in nodes]
         rates = [rate / ranks for rate in rates] if groups == "rail" else rates
     return float(min(rates, default=0) or "nan")
+
+
+def rail_gbit_s(environment: dict[str, Any]) -> float | None:
+    """What one rank can send to another node while the others are silent, if that is known."""
+    rates = [_network(node, 1, environment["device"] == "cuda") for node in environment["nodes"]]
+    return statistics.median_high(rates) or None
 
 
 def _nvlink(node: dict[str, Any], ranks: int) -> float:

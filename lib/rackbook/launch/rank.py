@@ -12,7 +12,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rackbook.errors import UsageError, describe
 from rackbook.launch import hardware
@@ -24,11 +24,19 @@ from rackbook.record.result import plain
 if TYPE_CHECKING:
     import torch
 
+Worker = TypeVar("Worker", bound=Callable[..., object])
+
 _HEARTBEAT_S = 2
 
 
 def _variable(*names: str, default: int) -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), default)
+
+
+def forks(worker: Worker) -> Worker:
+    """Mark a worker that uses its GPU only in forked children, so that CUDA is left untouched."""
+    vars(worker)["forks"] = True
+    return worker
 
 
 class Rank:
@@ -119,9 +127,9 @@ class Rank:
                 os.dup2(log.fileno(), 2)
         faulthandler.enable()
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, worker: object) -> dict[str, Any]:
         gpu = None
-        if self._task.device == "cuda":
+        if self._task.device == "cuda" and not hasattr(worker, "forks"):
             import torch
 
             torch.cuda.set_device(self.device)
@@ -131,7 +139,7 @@ class Rank:
     def _work(self) -> None:
         self._log_to_file()
         worker = _load(self._task)
-        self._send(kind="ready", about=self._describe(), variables=tuning_variables())
+        self._send(kind="ready", about=self._describe(worker), variables=tuning_variables())
         returned = worker(self, **self._task.arguments)
         self._send(kind="done", samples=self._recorded, returned=plain(returned))
 

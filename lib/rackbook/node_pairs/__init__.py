@@ -1,0 +1,39 @@
+"""Which node or link is slow? Measured pair by pair, or read from two-node nccl-tests logs."""
+
+from typing import TYPE_CHECKING
+
+from rackbook.lazy import exports
+
+if TYPE_CHECKING:
+    from rackbook.node_pairs.findings import explain
+    from rackbook.node_pairs.logged import from_logs
+    from rackbook.node_pairs.measuring import measure
+    from rackbook.node_pairs.plots import plot_distribution, plot_map
+    from rackbook.node_pairs.spec import Survey
+    from rackbook.node_pairs.tables import metrics, pair_table, save_exclude, suspect_table
+
+__all__ = [
+    "Survey",
+    "explain",
+    "from_logs",
+    "measure",
+    "metrics",
+    "pair_table",
+    "plot_distribution",
+    "plot_map",
+    "save_exclude",
+    "suspect_table",
+]
+__getattr__ = exports(
+    __name__,
+    Survey="spec",
+    explain="findings",
+    from_logs="logged",
+    measure="measuring",
+    metrics="tables",
+    pair_table="tables",
+    plot_distribution="plots",
+    plot_map="plots",
+    save_exclude="tables",
+    suspect_table="tables",
+)

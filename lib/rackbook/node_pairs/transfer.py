@@ -1,0 +1,84 @@
+"""What two processes do to measure the link between them."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from statistics import median, quantiles
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+
+from rackbook.errors import Error
+from rackbook.node_pairs.spec import Survey
+from rackbook.timing import time_calls
+
+_DEFAULT_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
+_LEAST_US = 200_000  # on a fast link, iterations are added until they take this long together
+_PINGS = 20
+
+
+class Transfer:
+    """One end of a communicator of two. `step` says what comes next, and restarts the deadline."""
+
+    def __init__(
+        self, name: str, side: int, device: torch.device, step: Callable[[str], None]
+    ) -> None:
+        self._side, self._device, self._step = side, device, step
+        step("connecting")
+        if cuda := device.type == "cuda":
+            torch.cuda.set_device(device)
+        patience = timedelta(days=1)  # the deadline is the parent's
+        store = TCPStore(
+            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience
+        )
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            store=PrefixStore(name, store),
+            rank=side,
+            world_size=2,
+            device_id=device if cuda else None,
+            timeout=patience,
+        )
+        self._token = torch.zeros(1, dtype=torch.int32, device=device)
+        self._time(0, self._token)
+
+    def measure(self, survey: Survey) -> dict[str, Any]:
+        """The latency, and the rate at which this end sends."""
+        self._step("timing small messages")
+        latency = median(self._time(0, self._token, _PINGS) for _ in range(3)) / 2
+        size = survey.message_bytes or _DEFAULT_BYTES[self._device.type]
+        data = torch.arange(size // 4, device=self._device).to(torch.int32)
+        times = [self._stream(sender, data, survey.iterations) for sender in (0, 1)][self._side]
+        low, middle, high = quantiles(times, method="inclusive")
+        rate = data.nbytes / middle / 1e3
+        return {"gb_s": rate, "latency_us": latency, "spread": (high - low) / middle}
+
+    def _stream(self, sender: int, data: torch.Tensor, iterations: int) -> list[float]:
+        """One direction at a time, so that a fault in one shows as such."""
+        sending = sender == self._side
+        buffer = data if sending else torch.zeros_like(data)
+        times: list[float] = []
+        while True:
+            self._step("sending" if sending else "receiving")
+            times.append(self._time(sender, buffer))
+            more = len(times) <= iterations or sum(times[1:]) < _LEAST_US
+            self._pass(sender, self._token.fill_(more))  # the sender's clock decides
+            if not self._token.item():
+                break
+        if not torch.equal(buffer, data):
+            raise Error("the data arrived damaged")
+        return times[1:]  # the first made the connections
+
+    def _time(self, sender: int, message: torch.Tensor, repeats: int = 1) -> float:
+        """A message and its receipt. Without that, a send ends when a buffer has taken it."""
+
+        def trip() -> None:
+            self._pass(sender, message)
+            self._pass(1 - sender, self._token)
+
+        return time_calls([trip] * repeats, self._device).time_us
+
+    def _pass(self, sender: int, message: torch.Tensor) -> None:
+        (dist.send if sender == self._side else dist.recv)(message, 1 - self._side)

@@ -1,0 +1,124 @@
+"""A survey's samples, with what follows from them."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pandas as pd
+
+from rackbook.files import natural
+from rackbook.node_pairs.evidence import Rail, Sample, Suspect, rails_of
+from rackbook.record.result import Finding
+from rackbook.units import format_number
+
+COLUMNS = {
+    "launch": "int64",
+    "round": "Int64",
+    "alone": "bool",
+    "node_a": "string",
+    "node_b": "string",
+    "rail": "int64",
+    "busbw_gb_s": "float64",  # of the slower direction
+    "a_to_b_gb_s": "float64",
+    "b_to_a_gb_s": "float64",
+    "latency_us": "float64",
+    "spread": "float64",
+    "error": "string",
+    "complete": "bool",  # its launch reached its end
+}
+
+
+@dataclass
+class Verdicts:
+    samples: pd.DataFrame  # one row a measurement of one rail
+    tolerance: float
+    source: str  # what was measured, for a figure's title
+    unit: str = "node"  # or on one machine `GPU` or `rank`
+    logged: bool = False  # read from logs, so that nothing could be measured again
+    link_gbit_s: float | None = None  # of one rail
+    peak_gb_s: float | None = None  # to hold against that, where the rates are means over sizes
+    findings: list[Finding] = field(default_factory=list)  # about how the samples came about
+
+    def __post_init__(self) -> None:
+        absent = {"launch": 0, "alone": False, "rail": 0, "spread": 0, "complete": True}
+        samples = self.samples.assign(**{k: v for k, v in absent.items() if k not in self.samples})
+        self.samples = samples.reindex(columns=list(COLUMNS)).astype(COLUMNS)
+
+    @cached_property
+    def rails(self) -> list[Rail]:
+        rows = self.samples.fillna({"busbw_gb_s": 0, "spread": 0}).itertuples()
+        samples = (
+            Sample(
+                (row.node_a, row.node_b), row.rail, row.busbw_gb_s or None, row.alone, row.spread
+            )
+            for row in rows
+        )
+        return rails_of(samples, self.tolerance)
+
+    @cached_property
+    def suspects(self) -> list[Suspect]:
+        return [suspect for rail in self.rails for suspect in rail.suspects()]
+
+    @cached_property
+    def nodes(self) -> list[str]:
+        return sorted({node for rail in self.rails for node in rail.nodes}, key=natural)
+
+    @cached_property
+    def links(self) -> pd.DataFrame:
+        """One row a pair and rail: its best measurement, since a disturbance only ever slows."""
+        keys = ["node_a", "node_b", "rail"]
+        again = self.samples.groupby(keys)["alone"].transform("any")
+        ranked = self.samples.assign(measured_again=again).sort_values(
+            "busbw_gb_s", ascending=False
+        )
+        links = ranked.drop_duplicates(keys).sort_index()
+        rails = {rail.index: rail for rail in self.rails}
+        bad = [(a, b) in rails[rail].bad for a, b, rail in links[keys].itertuples(index=False)]
+        verdict = (
+            pd.Series("slow", links.index).where(bad, "ok").mask(links["error"].notna(), "failed")
+        )
+        norms = links["rail"].map({rail.index: rail.norm for rail in self.rails})
+        return links.assign(verdict=verdict, share=links["busbw_gb_s"] / norms)
+
+    @property
+    def norm(self) -> float:
+        return float(pd.Series([rail.norm for rail in self.rails]).median())
+
+    @property
+    def limit(self) -> float:
+        return min(rail.limit for rail in self.rails)
+
+    def is_proven(self, suspect: Suspect) -> bool:
+        return suspect.confirmed or self.logged
+
+    @cached_property
+    def accused(self) -> dict[str, list[Suspect]]:
+        """The nodes at fault, each with one suspect for each of its bad rails."""
+        by_node = defaultdict(list)
+        for suspect in self.suspects:
+            if suspect.kind == "node":
+                by_node[suspect.nodes[0]].append(suspect)
+        return {node: by_node[node] for node in sorted(by_node, key=natural)}
+
+    @property
+    def excluded(self) -> list[str]:
+        """Names for Slurm's --exclude. One that no node could have stays out of a command."""
+        proven = [node for node, own in self.accused.items() if any(map(self.is_proven, own))]
+        return [n for n in proven if self.unit == "node" and re.fullmatch(r"\w[\w.-]*", n, re.A)]
+
+    def links_of(self, *suspects: Suspect) -> pd.DataFrame:
+        keys = [(*pair, suspect.rail) for suspect in suspects for pair in suspect.pairs]
+        return self._by_key.loc[keys].reset_index()
+
+    @cached_property
+    def _by_key(self) -> pd.DataFrame:
+        return self.links.set_index(["node_a", "node_b", "rail"]).sort_index()
+
+    @property
+    def scale(self) -> tuple[float, str]:
+        """The factor from GB/s to the unit that rates read well in, and that unit."""
+        return (8000, "Mbit/s") if self.norm < 0.5 else (1, "GB/s")
+
+    def rate(self, gb_s: float) -> str:
+        return f"{format_number(gb_s * self.scale[0])} {self.scale[1]}"

@@ -1,0 +1,41 @@
+"""A simulated fabric, for node_pairs' tests and its benchmark."""
+
+import random
+
+import pandas as pd
+
+from rackbook.node_pairs.evidence import Sample
+from rackbook.node_pairs.schedule import Schedule
+from rackbook.node_pairs.verdicts import Verdicts
+
+
+def names(count):
+    return [f"node{number}" for number in range(1, count + 1)]
+
+
+def simulate(count, share=lambda *_: 1, *, mode="all", rails=1, noise=0.01, seed=0):
+    """A survey where `share(a, b, rail, alone)` is what a link gives of 50 GB/s. 0 is a hang."""
+    draw, rows = random.Random(seed), []
+
+    def measure(pairs, alone):
+        assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
+        number, samples = rows[-1]["round"] + 1 if rows else 1, []
+        for a, b in pairs:
+            for rail in range(rails):
+                rate = 50 * share(a, b, rail, alone) * max(0.01, draw.gauss(1, noise)) or None
+                samples.append(Sample((a, b), rail, rate, alone))
+                row = {"round": number, "alone": alone, "node_a": a, "node_b": b, "rail": rail}
+                rates = dict.fromkeys(["busbw_gb_s", "a_to_b_gb_s", "b_to_a_gb_s"], rate)
+                rows.append(row | rates | {"error": None if rate else "it hung"})
+        return samples
+
+    Schedule(names(count), 0.1, seed).follow(mode, measure)
+    return Verdicts(pd.DataFrame(rows), 0.1, "a simulation")
+
+
+def slow_nodes(nodes, share=0.5):
+    return lambda a, b, *_: share if a in nodes or b in nodes else 1
+
+
+def boundary(behind):
+    return lambda a, b, *_: 0.5 if (a in behind) != (b in behind) else 1

@@ -1,0 +1,93 @@
+import json
+from itertools import combinations
+from types import SimpleNamespace
+
+import pytest
+
+import rackbook
+from rackbook.collectives import read_runs
+from rackbook.node_pairs import Survey, explain, from_logs, pair_table
+from support import nccl_log
+
+HOSTS = ["gpu-1", "gpu-2", "gpu-3", "gpu-10", "gpu-11"]
+
+
+def log(a, b, rate=20.0, collective="sendrecv", powers=(26, 27, 28)):
+    text = nccl_log({1 << power: rate for power in powers}, collective, ranks=2, nodes=2)
+    return text.replace("7host0", a).replace("7host1", b)
+
+
+def judge(folder, text_of=log, name="{a}_{b}.log"):
+    for number, (a, b) in enumerate(combinations(HOSTS, 2)):
+        path = folder / "logs" / name.format(a=a, b=b, number=number)
+        path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_text(text_of(a, b))
+    verdicts = from_logs(read_runs(folder / "logs"), Survey(), SimpleNamespace(environment={}))
+    return verdicts, {found.code: found for found in explain(verdicts)}
+
+
+def test_the_real_17_nodes(real_logs, tmp_path, cli):
+    folder = real_logs / "pairwise_17nodes"
+    expected = json.loads((folder / "expected.json").read_text())
+    cli("run", "node_pairs", "-p", f"logs={folder}", "--out", "o").finish(3)
+    result = rackbook.load(tmp_path / "o/node_pairs")
+    pairs = result.tables["pairs"]
+    pairs = pairs.set_index(pairs["node_a"] + "_" + pairs["node_b"])
+    assert list(pairs.index[pairs["verdict"] == "slow"]) == expected["slow_pairs"]
+    assert list(pairs.index[pairs["verdict"] == "failed"]) == expected["incomplete_pairs"]
+    values = {name: pair["value"] for name, pair in expected["pairs"].items() if pair["value"]}
+    assert pairs["busbw_gb_s"].dropna().to_dict() == values
+    assert {f.code for f in result.findings if f.level == "problem"} == {"slow-pair", "failed-pair"}
+    assert (tmp_path / "o/node_pairs/exclude.txt").read_text() == ""
+
+
+def test_names_come_from_the_logs_and_not_from_the_files(tmp_path):
+    verdicts, found = judge(
+        tmp_path, lambda a, b: log(b, a, 9 if "gpu-3" in (a, b) else 20), "slurm-{number}.out"
+    )
+    assert (verdicts.excluded, found["slow-node"].level) == (["gpu-3"], "problem")
+
+
+@pytest.mark.parametrize("name", ["{a}_{b}.log", "{b}-and-{a}/job{number}.txt"])
+@pytest.mark.parametrize("left", ["", "# nThread 1 nGpus 1\n"])
+def test_a_node_that_never_got_to_print_its_name_is_known_by_the_paths(tmp_path, name, left):
+    verdicts, found = judge(tmp_path, lambda a, b: left if "gpu-10" in (a, b) else log(a, b), name)
+    assert found["failed-node"].subjects == ["gpu-10"]
+    assert list(pair_table(verdicts)["verdict"]).count("failed") == 4
+
+
+def test_a_dead_run_of_unknown_nodes_is_still_a_problem(tmp_path):
+    _, found = judge(
+        tmp_path, lambda a, b: "# nThread 1\n" if a == "gpu-10" else log(a, b), "{number}.out"
+    )
+    assert found["failed-pair"].level == "problem"
+    assert "no-slow-node" not in found
+
+
+def test_a_log_of_other_sizes_is_not_taken_for_a_slow_pair(tmp_path):
+    verdicts, found = judge(
+        tmp_path, lambda a, b: log(a, b, 2, powers=(10, 11)) if a == "gpu-10" else log(a, b)
+    )
+    assert set(pair_table(verdicts)["verdict"]) == {"ok"}
+    assert "gpu-10_gpu-11.log" in found["pair-left-out"].text
+
+
+def test_a_pair_that_is_slow_in_another_collective_is_mentioned(tmp_path):
+    _, found = judge(
+        tmp_path, lambda a, b: log(a, b) + log(a, b, 5 if a == "gpu-10" else 20, "all_gather")
+    )
+    assert found["slow-elsewhere"].subjects == ["gpu-10", "gpu-11"]
+
+
+def test_a_name_that_no_node_could_have_stays_out_of_the_exclude_list(tmp_path):
+    verdicts, found = judge(
+        tmp_path,
+        lambda a, b: log(a, b, 9 if "gpu-3" in (a, b) else 20).replace("gpu-3", "$(reboot)"),
+    )
+    assert (found["slow-node"].subjects, verdicts.excluded) == (["$(reboot)"], [])
+    assert "--exclude" not in found["slow-node"].text
+
+
+def test_logs_of_anything_but_pairs_are_refused(tmp_path):
+    with pytest.raises(rackbook.Error, match="two nodes"):
+        judge(tmp_path, lambda *_: nccl_log({1024: 1}, nodes=4))
