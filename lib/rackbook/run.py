@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -180,14 +180,20 @@ class Run:
     def _measure(
         self, work: Callable[[Cluster, Progress], None], *, with_torch: bool = True
     ) -> None:
-        """Do work on the nodes. If it ends early, note why and let the notebook show the rest."""
+        """Do work on the nodes, which are probed first."""
+        with self._attempt() as progress:
+            self._cluster = self._cluster or Cluster(self._job, self._result, with_torch)
+            work(self._cluster, progress)
+
+    @contextmanager
+    def _attempt(self) -> Iterator[Progress]:
+        """Measure in this block. If it ends early, note why and let the notebook show the rest."""
         if self._closed:
             raise UsageError("this run has ended. Run the cell with rackbook.start again.")
         self._raise_failure()
         try:
-            self._cluster = self._cluster or Cluster(self._job, self._result, with_torch)
             with Progress(self.folder.name) as progress:
-                work(self._cluster, progress)
+                yield progress
         except KeyboardInterrupt:
             self._release()
             if not _GIVEN_FOLDER:

@@ -45,3 +45,14 @@ def test_no_secret_reaches_a_run_folder(tmp_path, cli):
     for path in filter(lambda path: path.is_file(), (tmp_path / "o").rglob("*")):
         text = pd.read_parquet(path).to_csv() if path.suffix == ".parquet" else path.read_text()
         assert "hush" not in text, path
+
+
+def test_headers_and_a_url_without_its_scheme_are_secret_but_a_reference_is_not():
+    parameters = {
+        "headers": {"X-Team": "hush-hush-1", "Authorization": "Bearer ${KEY}"},
+        "url": "me:hush2@host:8000/v1?code=hush3",
+    }
+    hidden = Secrets(parameters).hide(parameters)
+    assert "hush" not in str(hidden)
+    assert hidden["headers"]["Authorization"] == "Bearer ${KEY}"
+    assert Secrets({"headers": "X-Team=hush"}).hide("X-Team=hush") == "[hidden]"

@@ -26,7 +26,7 @@ def suspect_table(verdicts: Verdicts) -> Table | Note:
     """Every measurement of every bad link, under the suspect that explains it."""
     if not verdicts.suspects:
         return Note("There is no suspect.")
-    names = {"node": "{}", "pair": "the pair itself", "boundary": "a boundary", "rail": "a rail"}
+    names = {"node": "{}", "pair": "pair", "boundary": "boundary", "rail": "rail"}
     suspects = sorted(verdicts.suspects, key=lambda s: (s.kind == "pair", natural(s.nodes[:1])))
     keys = pd.DataFrame(
         [(names[s.kind].format(*s.nodes[:1]), *pair, s.rail) for s in suspects for pair in s.pairs],

@@ -15,8 +15,11 @@ _SECRET_NAME = re.compile(
     rf"(?:^|[_-])(?:{_WORDS})(?:$|[_-])|(?:[_-]key|[_-]auth|[_-]pass|password|token)$", re.I
 )
 _IN_URL = re.compile(
-    rf"(?<=://)[^/\s@\"']+(?=@)|([?&][\w-]{{0,30}}(?:{_WORDS}|key|sig|signature)=)[^&\s\"'<]+", re.I
+    r"(?<=://)[^/\s@\"']+(?=@)"
+    rf"|([?&][\w-]{{0,30}}(?:{_WORDS}|key|sig|signature|auth|code|pass|pwd)=)[^&\s\"'<]+",
+    re.I,
 )
+_REFERENCE = re.compile(r"(\w+ )?\$\{\w+\}")  # `Bearer ${KEY}` names a secret, and is none
 # Replacing a short value, such as `true`, wherever it stands would damage the results.
 _SHORTEST = 8
 
@@ -63,9 +66,15 @@ def _blocks(log: Path) -> Iterator[str]:
             yield "".join(lines)
 
 
-def _secret_values(values: Mapping[str, Any]) -> Iterator[str]:
+def _secret_values(values: Mapping[str, Any], all_secret: bool = False) -> Iterator[str]:
     for name, value in values.items():
         if isinstance(value, Mapping):
-            yield from _secret_values(value)
-        elif isinstance(value, str) and is_secret(str(name)):
-            yield value
+            yield from _secret_values(value, all_secret=name == "headers")
+        elif not isinstance(value, str) or _REFERENCE.fullmatch(value):
+            continue
+        elif is_secret(str(name)) or (
+            len(value) >= _SHORTEST and (all_secret or name == "headers")
+        ):
+            yield value  # nobody can tell a secret header by its name
+        elif name == "url" and "://" not in value:
+            yield from (m[0].removeprefix(m[1] or "") for m in _IN_URL.finditer(f"://{value}"))
