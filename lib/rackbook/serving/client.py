@@ -1,0 +1,143 @@
+"""One timed request to an OpenAI-compatible server."""
+
+import asyncio
+import os
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import aiohttp
+import orjson
+
+from rackbook.serving.endpoint import Endpoint
+from rackbook.serving.prompts import Prompt
+from rackbook.serving.stream import Stream, StreamError, complaint
+
+Row = dict[str, Any]
+
+_CONNECT_S = 10
+_MOST_BODY = 4 << 20
+_SPARE_CHUNKS = 4096  # past the tokens asked for, before a stream counts as endless
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self.endpoint, self._timeout = endpoint, timeout
+        # Some servers offer keep-alive and then close, and a request that is lost that way cannot
+        # be told from a fault. A new connection costs little, unless it needs a TLS handshake.
+        reuse: dict[str, Any] = {"force_close": True}
+        if endpoint.base.startswith("https"):
+            reuse = {"keepalive_timeout": 2}
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, **reuse),  # by default it stops at 100
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pin every user to one replica
+            headers={
+                "Content-Type": "application/json",
+                "Accept-Encoding": "identity",  # a compressor holds tokens back
+                **endpoint.headers,
+            },
+        )
+
+    async def models(self) -> Row:
+        """The names that the server lists, or why it does not."""
+        try:
+            async with (
+                asyncio.timeout(min(self._timeout, _CONNECT_S)),
+                self.session.get(self.endpoint.url("/models"), allow_redirects=False) as response,
+            ):
+                await _refuse_failure(response)
+                listed = orjson.loads(await _read(response))["data"]
+                return {"models": [self.endpoint.quote(model["id"]) for model in listed]}
+        except (StreamError, aiohttp.ClientError, OSError) as error:
+            return self._failure(error)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return {"models": []}
+
+    async def send(self, prompt: Prompt, due: float | None = None) -> Row:
+        """Time one request: from when it was `due`, so that a late start hides no queue."""
+        endpoint, asked = self.endpoint, prompt.output_tokens or 1
+        content = prompt.messages if endpoint.api == "chat" else prompt.text
+        body = orjson.dumps(endpoint.request(content, asked))
+        stream, sent = Stream(), monotonic()
+        start = due or sent
+        row: Row = {"start_s": start, "late_ms": (sent - start) * 1e3, "asked_output_tokens": asked}
+        try:
+            await self._receive(body, stream, 2 * asked + _SPARE_CHUNKS)
+        except (StreamError, aiohttp.ClientError, OSError) as error:
+            return row | self._failure(error) | {"end_s": monotonic(), "chunks": len(stream.pieces)}
+        details = stream.usage.get("prompt_tokens_details")
+        row |= {
+            "end_s": monotonic(),
+            "ttft_ms": (stream.first - start) * 1e3,
+            "latency_ms": (stream.last - start) * 1e3,
+            "input_tokens": _count(stream.usage, "prompt_tokens") or None,
+            "output_tokens": _count(stream.usage, "completion_tokens") or None,
+            "cached_tokens": _count(details, "cached_tokens"),
+            "chunks": len(stream.pieces),
+            "bursts": stream.bursts,
+            "finish_reason": stream.finish_reason and endpoint.quote(stream.finish_reason),
+        }
+        return row if row["output_tokens"] else row | {"text": "".join(stream.pieces)}
+
+    async def _receive(self, body: bytes, stream: Stream, most_chunks: int) -> None:
+        clock = asyncio.get_running_loop().time
+        async with (
+            asyncio.timeout(self._timeout) as deadline,
+            self.session.post(self.endpoint.url(), data=body, allow_redirects=False) as response,
+        ):
+            await _refuse_failure(response)
+            data = await response.content.readany()
+            if data.lstrip().startswith((b"{", b"<")) and "stream" not in response.content_type:
+                raise StreamError("not-streamed", complaint(data + await _read(response)))
+            renewed = 0.0
+            while data:
+                stream.feed(data, monotonic())
+                if stream.done:
+                    break
+                # Only text counts as progress, and moving a timer for each chunk is dear.
+                if stream.last > renewed + self._timeout / 20:
+                    renewed = stream.last
+                    deadline.reschedule(clock() + self._timeout * 1.05)
+                if len(stream.pieces) > most_chunks:
+                    raise StreamError("bad-stream", "the answer goes on far beyond max_tokens")
+                data = await response.content.readany()
+            stream.close(monotonic())
+            if self.endpoint.base.startswith("https"):  # only a drained connection is reused
+                with suppress(aiohttp.ClientError, OSError):
+                    await asyncio.wait_for(response.content.read(), 0.05)
+
+    def _failure(self, error: Exception) -> Row:
+        if isinstance(error, StreamError):
+            kind, message = error.kind, str(error)
+        elif isinstance(error, aiohttp.ClientSSLError):
+            kind, message = "connect", f"TLS failed: {error.__cause__ or error}"
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            known = (error.errno or 0) > 0
+            kind, message = "connect", os.strerror(error.errno or 0) if known else str(error)
+        elif isinstance(error, TimeoutError):
+            kind, message = "timeout", f"no token came for {self._timeout:g} s"
+        elif isinstance(error, aiohttp.ClientResponseError):
+            kind, message = "bad-stream", f"the answer is not HTTP: {error.message}"
+        else:
+            kind, message = "disconnected", "the connection closed before the answer was whole"
+        return {"error": kind, "message": self.endpoint.quote(message)}
+
+
+async def _refuse_failure(response: aiohttp.ClientResponse) -> None:
+    if 300 <= response.status < 400:  # never followed: the key is for this host alone
+        raise StreamError("redirect", response.headers.get("Location", "").partition("?")[0])
+    if response.status != 200:
+        raise StreamError(f"http-{response.status}", complaint(await _read(response)))
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    while len(body) < _MOST_BODY and (data := await response.content.readany()):
+        body += data
+    return body
+
+
+def _count(usage: Any, name: str) -> int | None:
+    number = usage.get(name) if isinstance(usage, dict) else None
+    return int(number) if isinstance(number, int | float) and 0 <= number < 1e9 else None

@@ -1,0 +1,132 @@
+"""Findings about failed requests, and about measurements that are not what they seem."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from rackbook.prose import count, listing
+from rackbook.record.result import Finding, Level
+from rackbook.units import format_number
+
+_OFF = 0.1  # how far a length may be from the one asked for
+_TEMPLATE_TOKENS = 64  # a chat template adds up to about this many, the same for every prompt
+
+
+def at(rows: pd.DataFrame) -> str:
+    """`concurrency 8 and 16`, or `2/s and 4/s`."""
+    loads = listing(rows["load"].unique())
+    return loads if rows["rate"].notna().all() else f"concurrency {loads}"
+
+
+def doubts(name: str, rows: pd.DataFrame, requests: pd.DataFrame) -> Iterator[Finding]:
+    """About one deployment, from each of its launches."""
+    for level, code, text in (*_failures(rows, requests), *_timing(rows), *_lengths(rows)):
+        yield Finding(level, code, f"{name}: {text}", [name])
+
+
+Doubts = Iterator[tuple[Level, str, str]]
+
+
+def _failures(rows: pd.DataFrame, requests: pd.DataFrame) -> Doubts:
+    broken = rows["fault"].isin(["failed"])
+    for most, part in rows[rows["errors"].fillna(0) > 0].groupby(broken):
+        text = f"{part['errors'].sum():,} of {count(part['requests'].sum(), 'request')} failed at "
+        text += at(part)
+        failed = requests.merge(part[["load", "launch"]]).dropna(subset="error")
+        if len(failed):
+            kinds = failed["error"].value_counts()
+            said = failed.loc[failed["error"] == kinds.index[0], "message"].iloc[0]
+            text += f" ({listing(f'{number:,} {kind}' for kind, number in kinds.items())}"
+            text += f"; the first said: {said.rstrip('.')})" if said else ")"
+        if most:
+            stopped = ", so the sweep stopped there" if len(failed) else ""
+            yield "problem", "most-failed", f"{text}{stopped}. See the server's log."
+        else:
+            yield "warning", "errors", f"{text}. They count for nothing in throughput or latency."
+    if len(cut := rows[~rows["complete"]]):
+        text = f"the measurement at {at(cut)} broke off, and is left out of the verdicts."
+        yield "warning", "incomplete", text
+
+
+def _timing(rows: pd.DataFrame) -> Doubts:
+    if len(busy := rows[rows["fault"].isin(["client"])]):
+        text = (
+            f"the client was saturated at {at(busy)}: a process used up to "
+            f"{busy['client_cpu'].max():.0%} of a core, and tokens waited up to "
+            f"{format_number(busy['client_lag_ms'].max())} ms to be read. Those launches are left "
+            "out of the verdicts. Raise `clients`, or run on a machine with idle cores."
+        )
+        yield "warning", "client-saturated", text
+    if len(held := rows[rows["fault"].isin(["buffered"])]):
+        text = (
+            f"tokens came in bursts at {at(held)}, as when a proxy buffers the stream, so TTFT "
+            "reads high and ITL is not the server's. Turn buffering off (in nginx, "
+            "proxy_buffering off), or measure the server directly."
+        )
+        yield "warning", "buffered-stream", text
+    sound = rows[rows["fault"].isna()]
+    filled = sound["in_flight"] / sound["concurrency"].astype("float64")
+    if len(thin := sound[(filled < 0.75) & sound["rate"].isna()]):
+        worst = thin.loc[filled[thin.index].idxmin()]
+        text = (
+            f"at {at(thin)} the users were not all kept busy: {worst['in_flight']:.1f} of "
+            f"{worst['load']} on average. Make `requests` several times the concurrency."
+        )
+        yield "warning", "concurrency-not-reached", text
+    if len(behind := sound[sound["rate"].notna() & (sound["slowdown"] > 2)]):
+        text = (
+            f"it falls behind at {at(behind)}: the last requests took up to "
+            f"{behind['slowdown'].max():.1f} times as long as the first, and a longer run would "
+            "read worse still."
+        )
+        yield "warning", "overloaded", text
+
+
+def _lengths(rows: pd.DataFrame) -> Doubts:
+    counted_by = rows["counted_by"].fillna("")
+    if len(unknown := rows[counted_by.str.contains("nothing")]):
+        text = (
+            f"the server sent no usage at {at(unknown)}, and chunks are not tokens, so throughput "
+            "and ITL are unknown. Give the model's `tokenizer`."
+        )
+        yield "warning", "tokens-unknown", text
+    elif counted_by.str.contains("tokenizer").any():
+        yield "info", "no-usage", "the server sent no usage, so your tokenizer counted the tokens."
+    elif counted_by.str.contains("max_tokens").any():
+        text = "the server sent no usage, so answers that it cut at max_tokens count as that many."
+        yield "info", "no-usage", text
+
+    ratio = rows["output_tokens"] / rows["asked_output_tokens"]
+    if len(short := rows[ratio < 1 - _OFF]):
+        text = (
+            f"answers were short at {at(short)}: {_against(short, 'output_tokens')}. That is a "
+            "lighter workload than the one you meant. Have the server honour ignore_eos."
+        )
+        yield "warning", "short-outputs", text
+    if len(long := rows[ratio > 1 + _OFF]):
+        text = (
+            f"answers count {_against(long, 'output_tokens')}. If another model's tokenizer "
+            "counted them, tokens/s reads high by as much, and ITL low."
+        )
+        yield "warning", "long-outputs", text
+
+    asked = rows["asked_input_tokens"]
+    extra = rows["input_tokens"] - asked
+    if len(off := rows[(extra < -_OFF * asked) | (extra > _OFF * asked + _TEMPLATE_TOKENS)]):
+        text = f"prompts count {_against(off, 'input_tokens')}. Adjust input_tokens to make up."
+        yield "warning", "input-length", text
+
+    template = extra.clip(0, _TEMPLATE_TOKENS).fillna(_TEMPLATE_TOKENS)
+    meant = template + (rows["shared_prefix"] * asked).fillna(0)
+    if len(hit := rows[rows["cached_tokens"] - meant > _OFF * rows["input_tokens"]]):
+        share = (hit["cached_tokens"] / hit["input_tokens"]).max()
+        text = (
+            f"up to {share:.0%} of the prompt tokens came from the prefix cache at {at(hit)}, "
+            "which flatters TTFT and throughput. Unless your users share as much, turn it off."
+        )
+        yield "warning", "prefix-cache", text
+
+
+def _against(rows: pd.DataFrame, column: str) -> str:
+    achieved, asked = rows[column].mean(), rows[f"asked_{column}"].mean()
+    return f"{format_number(achieved)} tokens on average, where {asked:,.0f} were asked for"

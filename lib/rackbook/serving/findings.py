@@ -1,0 +1,136 @@
+"""What the points say: the knee, the load that meets the limits, and which deployment wins."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from rackbook import stats
+from rackbook.prose import listing
+from rackbook.record.result import Finding, at_most
+from rackbook.serving import frontier
+from rackbook.serving.doubts import at, doubts
+from rackbook.serving.frontier import SPEED
+from rackbook.serving.points import GOOD_SHARE, Measurement, summarize
+from rackbook.serving.spec import Sweep
+from rackbook.units import format_number
+
+_UNSTABLE = 0.2
+_UNLIKE = 1.25  # lengths this far apart are different workloads
+_SLIVER = 1.03  # a range of speeds narrower than this is not worth a sentence
+
+
+def explain(measured: Measurement, sweep: Sweep) -> list[Finding]:
+    launches, requests = measured.launches, measured.requests
+    summary = summarize(launches)
+    found = list(measured.findings)
+    for name, rows in launches.groupby("deployment", sort=False):
+        found += doubts(name, rows, requests[requests["deployment"] == name])
+        found += _unstable(name, frontier.sound(rows))
+        if len(points := frontier.sound(summary[summary["deployment"] == name])):
+            found += [_knee(name, points), *_limits(name, points, sweep)]
+    return [*_comparison(summary, launches), *at_most(found)]
+
+
+def _serves(point: pd.Series) -> str:
+    text = f"{format_number(point['output_tokens_per_s'])} tokens/s"
+    if pd.notna(point["gpus"]):
+        text += f" ({format_number(point['tokens_per_s_per_gpu'])} a GPU)"
+    if pd.notna(point[SPEED]):
+        text += f" at {format_number(point[SPEED])} tokens/s a user"
+    return text
+
+
+def _knee(name: str, points: pd.DataFrame) -> Finding:
+    peak = points.loc[points["output_tokens_per_s"].idxmax()]
+    if (knee := frontier.knee(points)) is None:
+        text = f"{name} serves {_serves(peak)}, at {at(points.loc[[peak.name]])}. "
+        text += "It has not levelled off: try higher loads." if len(points) > 1 else ""
+        return Finding("info", "no-knee", text.strip(), [name])
+    gain = peak["output_tokens_per_s"] / knee["output_tokens_per_s"] - 1
+    text = f"{name} has its knee at {at(points.loc[[knee.name]])}, with {_serves(knee)}. "
+    text += f"More load adds {f'at most {gain:.0%}' if gain >= 0.005 else 'only waiting'}."
+    return Finding("info", "knee", text, [name, knee["load"]])
+
+
+def _limits(name: str, points: pd.DataFrame, sweep: Sweep) -> Iterator[Finding]:
+    named = {"TTFT": sweep.max_ttft_ms, "ITL": sweep.max_itl_ms}
+    if not (limits := listing(f"{what} ≤ {ms:,g} ms" for what, ms in named.items() if ms)):
+        return
+    met = points[points["meets_limits"].fillna(False)]
+    if len(met):
+        best = met.iloc[-1]
+        text = f"{name} keeps {GOOD_SHARE:.0%} of requests within {limits} up to {at(met.tail(1))}"
+        if best.name == points.index[-1]:
+            text += ", the highest load measured."
+        else:
+            text += f", where it serves {_serves(best)}."
+        if len(missed := points.loc[: best.name].query("meets_limits == False")):
+            text += f" Yet it misses them at {at(missed)}."
+        yield Finding("info", "meets-limits", text, [name, best["load"]])
+    elif points["meets_limits"].notna().all():
+        text = (
+            f"{name}: at every load, over {1 - GOOD_SHARE:.0%} of requests fail or miss {limits}."
+        )
+        yield Finding("warning", "misses-limits", f"{text} Try a lighter load.", [name])
+    else:
+        text = f"{name}: inconclusive. Its figures do not show whether it keeps {limits}."
+        yield Finding("info", "limits-unknown", text, [name])
+
+
+def _unstable(name: str, launches: pd.DataFrame) -> Iterator[Finding]:
+    closed = launches[launches["rate"].isna()]  # in an open loop, chance arrivals set the pace
+    spreads = closed.groupby("load")["output_tokens_per_s"].agg(lambda v: stats.spread(list(v)))
+    if len(wide := spreads[spreads > _UNSTABLE]):
+        text = (
+            f"{name}: launches differ by up to {wide.max():.0%} in throughput at "
+            f"{at(closed[closed['load'].isin(wide.index)])}. Measure more requests, with no other "
+            "load on the server."
+        )
+        yield Finding("warning", "unstable", text, [name])
+
+
+def _comparison(summary: pd.DataFrame, launches: pd.DataFrame) -> Iterator[Finding]:
+    points = frontier.sound(summary).dropna(subset=SPEED)
+    if points["deployment"].nunique() < 2:
+        return
+    by, unit = frontier.yardstick(summary)
+    if uncounted := list(summary.loc[summary["gpus"].isna(), "deployment"].unique()):
+        text = (
+            f"The GPUs of {listing(uncounted)} are not known, so deployments are compared by their "
+            f"totals, which favours the larger. Give them as -p 'gpus={uncounted[0]}=8,...'."
+        )
+        yield Finding("warning", "gpus-unknown", text, uncounted)
+    yield from _unlike(points)
+
+    margin = frontier.margin(launches)
+    leads = list(frontier.leads(points, by, margin))
+    few = " With under three launches each, this is a hint and no verdict."
+    for lead in [lead for lead in leads if lead.high > _SLIVER * lead.low] or leads[:1]:
+        speeds = f"From {format_number(lead.low)} to {format_number(lead.high)} tokens/s a user"
+        best = f"{format_number(lead.best)} {unit} at {format_number(lead.speed)}"
+        if lead.names[1:]:
+            text = f"{speeds}, {listing(lead.names)} are too close to call."
+        elif lead.runner_up:
+            text = (
+                f"{speeds}, {lead.names[0]} wins: {best}, against {format_number(lead.runner_up)}."
+            )
+        else:
+            text = f"{speeds}, {lead.names[0]} wins, with {best}: no other is that fast."
+        if not lead.names[1:] and points["launches"].min() < stats.MIN_LAUNCHES:
+            text, few = text + few, ""
+        yield Finding("info", "level" if lead.names[1:] else "wins", text, lead.names)
+
+
+def _unlike(points: pd.DataFrame) -> Iterator[Finding]:
+    groups = points.groupby("deployment", sort=False)
+    lengths = groups[["input_tokens", "output_tokens"]].median()
+    differences = [
+        f"{format_number(column.min())} to {format_number(column.max())} {name.replace('_', ' ')}"
+        for name, column in lengths.items()
+        if column.max() > _UNLIKE * column.min()
+    ]
+    if len(models := points["model"].dropna().unique()) > 1:
+        differences.append(f"the models {listing(models, 4)}")
+    if differences:
+        text = f"The deployments did not do the same work ({'; '.join(differences)})."
+        yield Finding("warning", "unlike-workloads", f"{text} Compare with care.", lengths.index)

@@ -1,0 +1,174 @@
+"""Earlier runs and other tools' files, sorted into deployments."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+
+from rackbook import files
+from rackbook.errors import UsageError
+from rackbook.prose import listing
+from rackbook.record.result import Finding, Result, load
+from rackbook.serving import formats, points
+from rackbook.serving.formats import Point
+from rackbook.serving.spec import Sweep
+
+_DATA = re.compile(r"\.(jsonl?|csv)(\.(gz|bz2|xz))?$", re.I)
+_USUAL_NAME = re.compile(r"profile_export.*|results?|benchmarks?|artifacts?|")
+_LOAD_WORD = r"(?:max.)?concurrency|(?:request.)?rate|conc?|users|qps|rps|c"
+_STAMP = re.compile(r"\d{8}[-_T]\d{6}|infqps")
+
+
+def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFrame, list[Finding]]:
+    """The points in the sweep's `results`, under names that are not `taken`."""
+    saved_run = cache(_saved_run)
+    runs: dict[Path, Result] = {}
+    read: dict[Path, list[Point]] = {}
+    damaged: dict[Path, str] = {}
+    for path in files.find(sweep.results or ()):
+        place = path.resolve()
+        if run := saved_run(place.parent) or saved_run(place.parent.parent):
+            runs[run.folder.path] = run
+            continue
+        try:
+            read[path] = formats.read(path)
+            if any("output_tokens_per_s" not in point for point in read[path]):
+                raise ValueError("its throughput is not a number")
+        except (ValueError, *files.READ_ERRORS) as error:
+            read.pop(path, None)
+            damaged[path] = f"{path} ({error})"
+
+    # These tools write each result twice, and the CSV file is rounded.
+    twins = {path.with_suffix(".csv") for path in read if read[path] and path.suffix == ".json"}
+    rows = [_earlier(run, sweep) for run in runs.values() if "launches" in run.tables]
+    rows += _deployments({path: found for path, found in read.items() if path not in twins})
+    if not rows:
+        raise UsageError(
+            f"results: nothing to read in {listing([*damaged.values(), *read, *runs], 4)}. Give a "
+            "folder of this notebook, or the JSON that genai-perf, aiperf, guidellm or vllm bench "
+            "serve saved."
+        )
+    # A run that itself read results holds copies of them.
+    together = pd.concat([part.assign(part=number) for number, part in enumerate(rows)])
+    own = together.groupby(["source", "load", "output_tokens_per_s"], dropna=False)["part"]
+    together = together[together["part"] == own.transform("max")]
+    return points.table(_told_apart(together, taken)), list(_left_out(read, damaged))
+
+
+def _saved_run(folder: Path) -> Result | None:
+    with suppress(UsageError):
+        if (folder / "logs").is_dir() or (folder / "tables").is_dir():
+            return load(folder)
+    return None
+
+
+def _earlier(run: Result, sweep: Sweep) -> pd.DataFrame:
+    """A saved run's points, held against today's limits."""
+    launches = run.tables["launches"]
+    if "output_tokens_per_s" not in launches:  # another notebook's
+        return points.table([])
+    measured = run.tables["requests"].groupby(points.POINT) if "requests" in run.tables else []
+    good = {
+        key: points.goodput(rows, sweep.max_ttft_ms, sweep.max_itl_ms) for key, rows in measured
+    }
+    launches = launches.drop(columns=[name for name in launches if name.startswith("good")])
+    rows = [
+        row | good.get(tuple(row[name] for name in points.POINT), {})
+        for row in launches.to_dict("records")
+    ]
+    folder = run.folder.path
+    return points.table(rows).assign(
+        place=folder.parent.name if folder.name == run.notebook else folder.name
+    )
+
+
+def _deployments(read: dict[Path, list[Point]]) -> list[pd.DataFrame]:
+    """Files are one deployment's where their paths differ only in the load.
+
+    A load that comes again starts another: nothing says that it was the same server.
+    """
+    groups: dict[tuple[object, ...], list[Point]] = {}
+    seen: Counter[tuple[object, ...]] = Counter()
+    for path, found in read.items():
+        for point in found:
+            load = (point.get("concurrency"), point.get("rate"))
+            if "in_flight" not in point and {"requests_per_s", "latency_ms_mean"} <= point.keys():
+                point["in_flight"] = point["requests_per_s"] * point["latency_ms_mean"] / 1e3
+            label = points.load_label(*load, point.get("in_flight"))
+            setting = [point.get(name) for name in ("tool", "model", "asked_input_tokens")]
+            key = (_place(path, load if len(found) == 1 else ()), *map(str, setting))
+            seen[key, label] += 1
+            about = {"load": label, "source": str(path), "launch": 0}
+            groups.setdefault((*key, seen[key, label]), []).append(
+                {"complete": True} | point | about
+            )
+    names = _shortest([key[0] for key in groups if isinstance(key[0], tuple)])
+    tables = [points.table(rows) for rows in groups.values()]
+    return [
+        _in_order(table).assign(deployment=name, place=table["tool"])
+        for table, name in zip(tables, names, strict=True)
+    ]
+
+
+def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    by = next((name for name in ("rate", "concurrency") if rows[name].notna().all()), "in_flight")
+    return rows.sort_values(by, kind="stable")
+
+
+def _place(path: Path, load: Sequence[float | None]) -> tuple[str, ...]:
+    """A file's path, without its load, its time stamp and the names that every run has."""
+    path = path.absolute()
+    head, tail = path.parts[1:-3], _STAMP.sub("", _DATA.sub("", "/".join(path.parts[1:][-3:])))
+    for number in filter(None, load):
+        value = rf"(?<![\d.])0*{re.escape(f'{number:g}')}(?:\.0)?(?!\.?\d)"
+        labelled = rf"(?<![a-z])(?:{_LOAD_WORD})[_=-]?{value}|{value}[_-]?(?:qps|rps|users)"
+        tail, hits = re.subn(labelled, "", tail, flags=re.I)
+        if not hits:
+            tail = re.sub(rf"(.*)(?<![a-z]){value}(?![a-z])", r"\1", tail, flags=re.I)
+    parts = (re.sub(r"([_-])[_-]+", r"\1", part).strip("_-") for part in tail.split("/"))
+    return (*head, *(part for part in parts if not _USUAL_NAME.fullmatch(part))) or ("results",)
+
+
+def _shortest(places: list[tuple[str, ...]]) -> list[str]:
+    """Each place by the fewest parts that tell it from the others."""
+    distinct = set(places)
+    shared = 0
+    while len({place[: shared + 1] for place in distinct}) == 1 and all(
+        len(place) > shared + 1 for place in distinct
+    ):
+        shared += 1
+    starts = Counter(place[:end] for place in distinct for end in range(len(place) + 1))
+    return [
+        "/".join(place[shared : next((n for n in ends if starts[place[:n]] == 1), None)][-3:])
+        for place in places
+        for ends in [range(shared + 1, len(place) + 1)]
+    ]
+
+
+def _told_apart(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
+    """Deployments of one name get their folder after it, and failing that a number."""
+    groups = rows.groupby(["part", "deployment", "place"], sort=False)
+    uses = Counter([*taken, *(name for (_, name, _), _ in groups)])
+    given: Counter[str] = Counter()
+    parts = []
+    for (_, name, place), group in groups:
+        name = f"{name} ({place})" if uses[name] > 1 else name
+        given[name] += 1
+        parts.append(group.assign(deployment=f"{name} {given[name]}" if given[name] > 1 else name))
+    return pd.concat(parts) if parts else rows
+
+
+def _left_out(read: dict[Path, list[Point]], damaged: dict[Path, str]) -> Iterator[Finding]:
+    if damaged:
+        text = f"Damaged, and left out: {listing(damaged.values(), 4)}. Copy again, or run again."
+        yield Finding("warning", "damaged-result", text, list(damaged))
+    # Each tool leaves inputs, logs and raw records beside its result.
+    with_result = {path.parent for path, found in read.items() if found}
+    foreign = [path for path in read if path.parent not in with_result and _DATA.search(path.name)]
+    if foreign:
+        text = f"Not results of a known tool, and left out: {listing(foreign, 4)}."
+        yield Finding("warning", "not-a-result", text, foreign)

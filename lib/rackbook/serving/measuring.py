@@ -1,0 +1,117 @@
+"""From a sweep to its measurement: endpoints measured now, and results read from files."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from rackbook.errors import UsageError
+from rackbook.launch.job import Job
+from rackbook.progress import Progress
+from rackbook.prose import listing, suggest
+from rackbook.record.folder import Folder
+from rackbook.record.result import Finding
+from rackbook.run import Run
+from rackbook.serving import points, small_model
+from rackbook.serving.endpoint import Endpoint, locate
+from rackbook.serving.imported import import_results
+from rackbook.serving.points import Measurement
+from rackbook.serving.spec import Sweep
+from rackbook.serving.sweeping import Sweeper
+
+_SMALL_MODEL_TOKENS = 1_000_000  # more would keep it busy for hours
+_TEMPLATE_TOKENS = 64
+
+
+def measure(sweep: Sweep, run: Run) -> Measurement:
+    """Measure each `url`, or else the small model, and read the `results` where there are any."""
+    endpoints = _endpoints(sweep)
+    earlier, findings = points.table([]), list[Finding]()
+    if sweep.results:
+        earlier, findings = import_results(sweep, [endpoint.name for endpoint in endpoints])
+    gpus = _gpus(sweep, [*(endpoint.name for endpoint in endpoints), *earlier["deployment"]])
+    job = run.spec(Job)
+    sweeper = Sweeper(sweep, job, partial(run.save, "requests"))
+    if endpoints or not sweep.results:
+        if not endpoints:
+            _need_small_model(sweep, job, run)
+        with run._attempt() as progress, ExitStack() as stack:
+            if not endpoints:
+                endpoints = [_start_small_model(sweep, job, run, progress, stack)]
+                gpus = {endpoints[0].name: 1} if run.environment["device"] == "cuda" else {}
+            sweeper.run(endpoints, progress)
+        if not sweeper.points and earlier.empty:
+            run._raise_failure()
+        if job.launcher == "slurm":
+            text = "The client runs where the notebook does, whatever the launcher. Add --slurm."
+            findings.append(Finding("info", "client-here", text))
+    run.environment["imported"] = _origin(endpoints, earlier)
+
+    launches = pd.concat([points.table(sweeper.points), earlier], ignore_index=True)
+    given = launches["deployment"].map(gpus).astype("Int64")
+    launches["gpus"] = given.fillna(launches["gpus"])
+    if isinstance(sweep.gpus, int) and (sweep.url or sweep.results):
+        launches["gpus"] = launches["gpus"].fillna(sweep.gpus)
+    launches = points.derive(launches, sweep.max_ttft_ms, sweep.max_itl_ms)
+    return Measurement(launches, sweeper.requests(), findings + sweeper.findings)
+
+
+def _endpoints(sweep: Sweep) -> list[Endpoint]:
+    key = os.environ.get(sweep.api_key_env or "", "")
+    found = [
+        locate(url, sweep.api, sweep.headers or {}, sweep.body or {}, key)
+        for url in sweep.url or ()
+    ]
+    names = [endpoint.name for endpoint in found]
+    if len(set(names)) < len(names):
+        raise UsageError("url: two deployments share a host. Name them: one=URL,other=URL.")
+    return [replace(endpoint, model=sweep.model) for endpoint in found]
+
+
+def _gpus(sweep: Sweep, names: list[str]) -> dict[str, int]:
+    named = sweep.gpus if isinstance(sweep.gpus, dict) else {}
+    if unknown := [name for name in named if name not in names]:
+        raise UsageError(
+            f"gpus: no deployment is called {unknown[0]!r}. {suggest(unknown[0], names)}"
+        )
+    return named
+
+
+def _need_small_model(sweep: Sweep, job: Job, run: Run) -> None:
+    requests = sum(sweep.measured(load) + load.requests_in(sweep.warmup) for load in sweep.loads())
+    tokens = job.launches * requests * (sweep.input_tokens + sweep.output_tokens)
+    if tokens > _SMALL_MODEL_TOKENS:
+        run.skip(f"a sweep of {tokens:,} tokens is too much for the small model. Give a url.")
+    try:
+        small_model.fetch(sweep.model or small_model.MODEL)
+    except small_model.UnavailableError as error:
+        run.skip(str(error))
+
+
+def _start_small_model(
+    sweep: Sweep, job: Job, run: Run, progress: Progress, stack: ExitStack
+) -> Endpoint:
+    model = sweep.model or small_model.MODEL
+    device = run.environment["device"] = small_model.choose_device(job.device)
+    each = sweep.input_tokens + sweep.output_tokens + _TEMPLATE_TOKENS
+    tokens = _SMALL_MODEL_TOKENS if sweep.prompts else each * (sweep.loads()[-1].concurrency or 16)
+    server = small_model.serving(
+        small_model.command(model, device, tokens),
+        Folder(run.folder).logs / "server.log",
+        lambda: progress.update("starting the model server", 0),
+    )
+    name = f"{model.rstrip('/').rpartition('/')[2]} on {'CPU' if device == 'cpu' else 'one GPU'}"
+    if device == "cpu":
+        text = "These are CPU figures, from a small model. Give a url to measure your deployment."
+        run.add(Finding("info", "cpu", text))
+    endpoint = locate(stack.enter_context(server), sweep.api, {}, sweep.body or {}, "")
+    return replace(endpoint, name=name, model=model)
+
+
+def _origin(endpoints: list[Endpoint], earlier: pd.DataFrame) -> str:
+    parts = [f"Measured {listing(endpoint.name for endpoint in endpoints)}"] if endpoints else []
+    if len(earlier):
+        parts.append(f"Figures from files of {listing(earlier['tool'].unique())}")
+    return " · ".join(parts)

@@ -1,0 +1,135 @@
+"""Prompts that no server has seen before: synthetic ones, or those of the user's file."""
+
+import json
+import random
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rackbook import files
+from rackbook.errors import UsageError
+
+MAX_LINES = 1_000_000
+
+# Random tokens change in number when they are decoded and encoded again. Each of these words is
+# one token in the common vocabularies, so a prompt's length needs no tokenizer. A byte picks one.
+WORDS = """
+the of and to in is that for it as was with be by on not sea this are or his from at which but have
+an had they you were their one all we can her has there been sun more when will would who so no time
+year people way day man thing woman life child world school state family student group country
+problem hand part place case week company system program question work government number night point
+home water room mother area money story fact month lot right study book eye job word business issue
+side kind head house service friend father power hour game line end member law car city community
+name team minute idea body information back parent face others level office door health person art
+war history party result change morning reason research girl moment air teacher force education good
+new first last long great little own other old big high different small large next early young
+important few public bad same wind make know take see come think look want give use find tell ask
+seem feel try leave call keep begin help show hear play run move live believe bring happen write
+provide sit stand lose pay meet include continue set learn lead understand watch follow stop create
+speak read allow add spend grow open walk win offer remember love consider appear buy wait serve
+send expect build stay fall cut reach remain river tree road light stone field table paper music
+food green blue red white black
+""".split()  # noqa: SIM905
+
+_TAG_WORDS = 4
+_TEXT_KEYS = ("prompt", "text", "text_input", "input")
+_LENGTH_KEYS = ("output_tokens", "max_tokens", "max_completion_tokens", "output_length")
+
+
+class Prompt(NamedTuple):
+    messages: list[dict[str, Any]]
+    output_tokens: int | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(_text_of(message.get("content")) for message in self.messages)
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, list):
+        return " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return str(content or "")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The prompts of one point, by number, the same in whichever process asks for them.
+
+    `salt` is drawn anew for each point, and never from the seed: a second run with the same seed
+    would otherwise find the first one's prompts in the server's prefix cache.
+    """
+
+    salt: str
+    input_tokens: int
+    output_tokens: int
+    shared_prefix: float = 0
+    file: str | None = None
+    seed: int = 0
+
+    def make(self, index: int) -> Prompt:
+        """Warm-up requests have negative numbers."""
+        if self.file:
+            return self._from_file(self.file, index)
+        shared = min(round(self.shared_prefix * self.input_tokens), self.input_tokens - 1)
+        words = self._words("shared", shared) + self._words(index, self.input_tokens - shared)
+        return Prompt([{"role": "user", "content": " ".join(words)}], self.output_tokens)
+
+    def _words(self, key: object, number: int) -> list[str]:
+        return [WORDS[byte] for byte in random.Random(f"{self.salt} {key}").randbytes(number)]
+
+    def _from_file(self, file: str, index: int) -> Prompt:
+        """Each pass through the file opens with its own tag, so only what lines share is cached."""
+        lines = _shuffled(file, self.seed)
+        lap, place = divmod(index, len(lines))
+        (first, *rest), output_tokens = lines[place]
+        tag, content = " ".join(self._words(lap, _TAG_WORDS)), first.get("content") or ""
+        listed = isinstance(content, list)
+        content = [{"type": "text", "text": tag}, *content] if listed else f"{tag}\n{content}"
+        return Prompt([first | {"content": content}, *rest], output_tokens or self.output_tokens)
+
+
+@cache
+def _shuffled(file: str, seed: int) -> list[Prompt]:
+    lines = read(Path(file))
+    random.Random(seed).shuffle(lines)
+    return lines
+
+
+def read(path: Path, most: int = MAX_LINES) -> list[Prompt]:
+    """The first `most` prompts of a JSON Lines file."""
+    try:
+        with files.open_text(path.expanduser()) as text:
+            lines = ((number, line.strip(" \t\n\ufeff\x1a")) for number, line in enumerate(text, 1))
+            filled = islice(((number, line) for number, line in lines if line), most)
+            found = [_parse(line, f"{path}, line {number}") for number, line in filled]
+    except files.READ_ERRORS as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot read {path}: {reason}.") from None
+    if not found:
+        raise UsageError(f'{path} is empty. Write a line like {{"prompt": "..."}} for each prompt.')
+    return found
+
+
+def _parse(line: str, place: str) -> Prompt:
+    try:
+        record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()  # half of a surrogate pair cannot be sent
+    except (ValueError, RecursionError):
+        raise UsageError(f"{place} is not JSON. Write one whole object on each line.") from None
+    record = record if isinstance(record, dict) else {"prompt": record}
+    text = next((record[key] for key in _TEXT_KEYS if key in record), None)
+    messages = record.get("messages")
+    if messages is None and isinstance(text, str) and text:
+        messages = [{"role": "user", "content": text}]
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise UsageError(f'{place} needs a "prompt" of text, or "messages" that each have a role.')
+    length = next((record[key] for key in _LENGTH_KEYS if key in record), None)
+    if length is not None and (type(length) is not int or not 1 <= length <= 10_000_000):
+        raise UsageError(f"{place}: {length!r} is not a number of output tokens, such as 150.")
+    return Prompt(messages, length)
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and "role" in message

@@ -1,0 +1,120 @@
+"""A real, small model on loopback, for a notebook that was given no URL."""
+
+import http.client
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from rackbook.errors import Error
+from rackbook.launch import hardware, processes
+from rackbook.progress import say
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PACKAGES = ("transformers", "fastapi", "uvicorn", "openai", "requests", "torch")
+_FILES = ["*.json", "*.txt", "model.safetensors"]
+_HUB_S = 10
+_START_S = 600
+_BLOCK = 32  # tokens in a block of the server's cache
+
+
+class UnavailableError(Error):
+    """The model or its server cannot be had here."""
+
+
+def fetch(model: str = MODEL) -> None:
+    """Have the model on disk. Only ours is downloaded: a forgotten url must not fetch 100 GB."""
+    if missing := [name for name in _PACKAGES if not find_spec(name)]:
+        raise UnavailableError(
+            f"the small model's server needs {missing[0]}. Give a url, or install it: "
+            "pip install 'transformers[serving]' requests."
+        )
+    import huggingface_hub as hub
+
+    with suppress(ValueError):  # not a repository's name
+        needed = ["config.json", "tokenizer.json", *["model.safetensors"] * (model == MODEL)]
+        if Path(model).is_dir() or all(
+            isinstance(hub.try_to_load_from_cache(model, name), str) for name in needed
+        ):
+            return
+    if model != MODEL:
+        raise UnavailableError(f"{model} is not on this machine. Give the url of its server.")
+    try:
+        # A download retries for minutes where there is no network, so knock once first.
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"), timeout=_HUB_S)
+        say(f"Downloading {model} (270 MB)")
+        hub.snapshot_download(model, allow_patterns=_FILES)
+    except Exception as error:  # the hub's HTTP library, and so its errors, vary with its version
+        reason = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+        raise UnavailableError(
+            f"{model} is not in the Hugging Face cache, and cannot be downloaded ({reason}). Give "
+            f"a url, or run `hf download {model}` on a machine that has a network and this cache."
+        ) from None
+
+
+def choose_device(asked: str) -> str:
+    if asked == "cpu" or (asked == "auto" and not hardware.gpus_on_bus()):
+        return "cpu"
+    test = "import torch; torch.ones(1, device='cuda')"
+    if not subprocess.run([sys.executable, "-c", test], capture_output=True).returncode:
+        return "cuda"
+    if asked == "cuda":
+        raise Error("device=cuda, but no GPU answers here. Check nvidia-smi, or set device=cpu.")
+    return "cpu"
+
+
+def command(model: str, device: str, tokens: int) -> list[str]:
+    """`transformers serve`, less its address, with a cache for so many tokens in flight."""
+    blocks = min(1024, max(64, math.ceil(tokens / _BLOCK)))
+    return [
+        *(sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", model),
+        *("--device", device, "--dtype", "float32", "--continuous-batching"),
+        *("--cb-num-blocks", str(blocks), "--cb-block-size", str(_BLOCK)),
+        *("--cb-max-batch-tokens", "256"),
+    ]
+
+
+@contextmanager
+def serving(server: list[str], log: Path, on_wait: Callable[[], object]) -> Iterator[str]:
+    """Run the server until the block ends, and give its URL once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    # One core is left for the client, whose clock a busy machine would falsify.
+    threads = {"OMP_NUM_THREADS": str(min(8, max(1, len(hardware.cpus()) - 1)))}
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            [*server, "--host", "127.0.0.1", "--port", str(port)],
+            env=threads | dict(os.environ) | {"HF_HUB_OFFLINE": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
+        )
+    try:
+        deadline = time.monotonic() + _START_S
+        while not _is_healthy(port):
+            if (status := process.poll()) is not None or time.monotonic() > deadline:
+                how = "did not start" if status is None else processes.describe_exit(status)
+                raise Error(f"the model server {how}: {processes.last_line(log)} Its log: {log}")
+            on_wait()
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        processes.stop([process])
+
+
+def _is_healthy(port: int) -> bool:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=2)
+    with closing(connection), suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False

@@ -1,0 +1,52 @@
+"""Token counts for answers that came without usage. Chunks are never counted as tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from rackbook.errors import UsageError
+from rackbook.serving.pool import Row
+from rackbook.serving.prompts import Prompts
+
+
+def load_tokenizer(name: str) -> Any:
+    """From a tokenizer.json, a folder that has one, or a model's name on the Hugging Face hub."""
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UsageError("tokenizer: this needs `pip install tokenizers`.") from None
+    path = Path(name).expanduser()
+    try:
+        if path.exists():
+            tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+        else:
+            tokenizer = Tokenizer.from_pretrained(name)
+    except Exception as error:  # the library raises nothing more exact
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise UsageError(
+            f"tokenizer: cannot load {name} ({reason}). Name a tokenizer.json."
+        ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def count_tokens(rows: list[Row], prompts: Prompts, tokenizer: Any) -> None:
+    """Fill in the counts, and `counted_by`. Call it once a point is over: tokenising is slow."""
+
+    def length(text: str) -> int:
+        return len(tokenizer.encode(text, add_special_tokens=False))
+
+    for row in rows:
+        if "error" in row:
+            continue
+        text, asked = row.pop("text", ""), row["asked_output_tokens"]
+        if row["output_tokens"]:
+            row["counted_by"] = "usage"
+        elif tokenizer:
+            row |= {"counted_by": "tokenizer", "output_tokens": length(text)}
+        elif row["finish_reason"] == "length" and row["chunks"] <= asked:
+            row |= {"counted_by": "max_tokens", "output_tokens": asked}
+        else:
+            row["counted_by"] = "nothing"
+        if tokenizer and not row["input_tokens"]:
+            row["input_tokens"] = length(prompts.make(row["request"]).text)

@@ -1,0 +1,164 @@
+"""From points to verdicts, on figures that are made up so that the answer is known."""
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rackbook.serving import Sweep, explain, metrics, plot_load, plot_pareto, points, summarize
+from rackbook.serving.frontier import SPEED, frontier
+
+
+def launches(*rows, **common):
+    """Each row is a deployment, its users, tokens a second, ITL in ms, and any other columns."""
+    made = [
+        {"deployment": name, "load": str(users), "concurrency": users, "gpus": 1, "launch": 0}
+        | {
+            "output_tokens_per_s": throughput,
+            "itl_ms_mean": itl,
+            "itl_ms_p50": itl,
+            "itl_ms_p90": itl,
+        }
+        | {"ttft_ms_p50": 50, "ttft_ms_p90": 60, "requests": 100, "errors": 0, "complete": True}
+        | common
+        | dict(*more)
+        for name, users, throughput, itl, *more in rows
+    ]
+    return points.derive(points.table(made), 2000, 200)
+
+
+def found(table):
+    measured = points.Measurement(table, points.table([], points.REQUESTS), [])
+    return [(finding.code, finding.text) for finding in explain(measured, Sweep())]
+
+
+def codes(table):
+    return {code for code, _ in found(table)}
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5)), min_size=1))
+def test_the_frontier_is_each_unbeaten_point_once_even_where_two_are_equal(pairs):
+    kept = frontier(pd.DataFrame(pairs, columns=[SPEED, "y"]), "y").itertuples(index=False)
+    unbeaten = {
+        p for p in pairs if not any(q != p and q[0] >= p[0] and q[1] >= p[1] for q in pairs)
+    }
+    assert list(map(tuple, kept)) == sorted(unbeaten)
+
+
+def test_the_knee_and_the_highest_load_within_the_limits_are_named():
+    rows = [("a", 1, 100, 10), ("a", 8, 770, 11), ("a", 64, 800, 80), ("a", 256, 790, 320)]
+    texts = dict(found(launches(*rows)))
+    assert "knee at concurrency 8, with 770 tokens/s" in texts["knee"]
+    assert "up to concurrency 64, where it serves 800 tokens/s" in texts["meets-limits"]
+    assert "has not levelled off" in dict(found(launches(*rows[:2])))["no-knee"]
+
+
+@pytest.mark.parametrize(
+    ("p50", "p99", "code"),
+    [(100, 150, "meets-limits"), (100, 300, "limits-unknown"), (250, 300, "misses-limits")],
+)
+def test_without_a_p90_the_limits_are_judged_only_where_the_others_settle_it(p50, p99, code):
+    assert code in codes(launches(("a", 1, 10, p50), itl_ms_p90=None, itl_ms_p99=p99))
+
+
+def test_each_deployment_wins_where_it_serves_more_for_each_gpu():
+    dense = [("dense", 1, 50, 20), ("dense", 64, 1000, 100)]
+    quick = [("quick", 1, 400, 10, {"gpus": 4}), ("quick", 64, 2000, 50, {"gpus": 4})]
+    verdicts = [text for code, text in found(launches(*dense, *quick)) if code in ("wins", "level")]
+    assert verdicts[0].startswith("From 10.0 to")
+    assert "dense wins" in verdicts[0]
+    assert "hint and no verdict" in verdicts[0]
+    assert "to 100 tokens/s a user, quick wins" in verdicts[-1]
+
+
+def test_nobody_wins_by_noise_even_where_the_frontier_is_steep():
+    rows = [(1, 100, 10), (8, 790, 10.1), (64, 1500, 40)]
+    a = [("a", *row) for row in rows]
+    b = [("b", users, throughput * 1.02, itl * 1.02) for users, throughput, itl in rows]
+    assert codes(launches(*a, *b)) & {"wins", "level"} == {"level"}
+
+
+def test_a_lead_must_be_wider_than_the_spread_between_launches():
+    def rows(*scatter):
+        return [
+            (name, 8, usual * factor, 10, {"launch": launch})
+            for name, usual in [("a", 100), ("b", 120)]
+            for launch, factor in enumerate(scatter)
+        ]
+
+    assert "wins" in codes(launches(*rows(0.99, 1, 1.01)))
+    assert codes(launches(*rows(0.8, 1, 1.2))) & {"wins", "level", "unstable"} == {
+        "level",
+        "unstable",
+    }
+
+
+@pytest.mark.parametrize(
+    ("columns", "code"),
+    [
+        ({"client_cpu": 0.97, "client_lag_ms": 1}, "client-saturated"),
+        ({"client_cpu": 0.2, "client_lag_ms": 30}, "client-saturated"),
+        ({"buffered_share": 1}, "buffered-stream"),
+        ({"errors": 60}, "most-failed"),
+        ({"complete": False}, "incomplete"),
+    ],
+)
+def test_a_false_measurement_is_named_and_wins_nothing(columns, code):
+    table = launches(("a", 8, 100, 10), ("b", 8, 900, 1, columns))
+    assert code in codes(table)
+    assert "wins" not in codes(table)
+    assert not metrics(table).query("case == 'b'")["complete"].any()
+
+
+@pytest.mark.parametrize(
+    ("columns", "code"),
+    [
+        ({"in_flight": 4}, "concurrency-not-reached"),
+        ({"rate": 5, "slowdown": 3}, "overloaded"),
+        ({"input_tokens": 1500}, "input-length"),
+        ({"cached_tokens": 900}, "prefix-cache"),
+    ],
+)
+def test_a_workload_that_is_not_the_one_asked_for_is_named(columns, code):
+    fine = {"in_flight": 7.9, "asked_input_tokens": 1000, "input_tokens": 1030, "client_cpu": 0.4}
+    fine |= {"shared_prefix": 0.5, "cached_tokens": 524, "client_lag_ms": 1}
+    assert codes(launches(("a", 8, 100, 10), **fine)) == {"no-knee", "meets-limits"}
+    assert code in codes(launches(("a", 8, 100, 10), **fine | columns))
+
+
+def test_goodput_counts_only_requests_that_kept_both_limits():
+    times = [(100, 1000), (3000, 3900), (100, 9100)]
+    rows = [
+        {"ttft_ms": ttft, "latency_ms": latency, "output_tokens": 10} for ttft, latency in times
+    ]
+    common = {"launch": 0, "request": 0, "start_s": 5, "end_s": 15}
+    requests = points.request_table([common | row for row in [*rows, {"error": "timeout"}]])
+    assert list(points.goodput(requests, 2000, 200).values()) == [0.25, 0.1, 1]
+    assert points.goodput(requests, None, None)["good_share"] == 0.75
+
+
+def test_the_summary_is_the_middle_launch_and_hides_no_errors():
+    rows = [(300, 7), (100, 0), (200, 0)]
+    table = launches(
+        *(("a", 1, y, 10, {"launch": n, "errors": e}) for n, (y, e) in enumerate(rows))
+    )
+    assert summarize(table)[["output_tokens_per_s", "errors"]].to_numpy().tolist() == [[200, 7]]
+    peaks = metrics(table).query("metric == 'peak_output_tokens_per_s'")
+    assert peaks["x"].isna().all()
+    assert peaks[["case", "value"]].to_numpy().tolist() == [["serving", y] for y, _ in rows]
+
+
+def test_the_pareto_plot_marks_each_load_and_uses_gpus_only_where_all_are_known():
+    rows = [("$a$", 1, 100, 10), ("$a$", 8, 600, 20), ("b", 4, 900, 30, {"gpus": 2})]
+    (axes,) = plot_pareto(launches(*rows), Sweep()).axes
+    assert {label.get_text(): label.xy[1] for label in axes.texts} == {"1": 100, "8": 600, "4": 450}
+    assert axes.get_ylabel() == "output tokens/s a GPU"
+    (axes,) = plot_pareto(launches(*rows, ("c", 1, 9, 9, {"gpus": None})), Sweep()).axes
+    assert axes.get_ylabel() == "output tokens/s"
+
+
+def test_points_that_lack_figures_are_still_drawn_or_explained():
+    failed = launches(("a", 1, 0, None, {"errors": 100, "requests_per_s": 0}))
+    assert "No point" in plot_pareto(failed, Sweep()).text
+    assert "No request" in plot_load(failed, Sweep()).text
+    assert plot_load(launches(("a", 1, None, None)), Sweep()).png()

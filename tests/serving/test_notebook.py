@@ -1,0 +1,90 @@
+"""notebooks/serving.ipynb, in each of the ways that it is run."""
+
+import signal
+import socket
+import sys
+
+import rackbook
+from rackbook.suite import catalog
+from serving.measuring import everything_in, need_small_model
+from serving.mock_server import Mock, reply
+from support import ROOT, wait_until
+
+NOTEBOOK = ROOT / "notebooks" / "serving.ipynb"
+
+
+def options(**values):
+    return [word for name, value in values.items() for word in ("-p", f"{name}={value}")]
+
+
+def test_with_no_url_a_real_model_is_started_measured_and_stopped(tmp_path, cli):
+    need_small_model()
+    values = options(concurrency="1,2", requests=2, warmup=0, launches=1, device="cpu")
+    cli("run", "serving", *values, "--out", "o").finish(0, timeout=600).assert_nothing_is_left()
+    result = rackbook.load(tmp_path / "o/serving")
+    summary = result.tables["summary"]
+    assert summary[["concurrency", "requests", "errors"]].to_numpy().tolist() == [
+        [1, 2, 0],
+        [2, 2, 0],
+    ]
+    assert (summary[["ttft_ms_p50", "output_tokens_per_s"]] > 0).all(axis=None)
+    assert set(summary["deployment"]) == {"SmolLM2-135M-Instruct on CPU"}
+    assert set(summary["counted_by"]) == {"usage"}
+    assert {"cpu", "fields-refused"} <= {finding.code for finding in result.findings}
+
+
+def test_where_the_model_cannot_be_had_it_is_skipped_with_the_reason(tmp_path, cli):
+    need_small_model()
+    with socket.socket() as held:  # a hub that refuses every connection
+        held.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{held.getsockname()[1]}"}
+        cli("run", "serving", "--out", "o", env=hub | {"HF_HUB_CACHE": str(tmp_path)}).finish(1)
+    result = rackbook.load(tmp_path / "o/serving")
+    assert result.status == "skipped"
+    assert "cannot be downloaded" in result.error
+
+
+def test_an_interrupted_sweep_is_drawn_and_leaves_no_secret(tmp_path, cli):
+    def fault(request):
+        if request.number == 2:
+            return reply(500, f"<script>{request.target} {request.headers}".encode())
+        return b"" if request.number > 8 else None
+
+    with Mock(fault=fault) as mock:
+        url = mock.url.replace("//", "//me:hush1@") + "/v1?key=hush2"
+        values = options(url=url, headers="X-Own: hush3-and-more", requests=4, warmup=0)
+        command = cli("run", "serving", *values, "--out", "o")
+        wait_until(lambda: len(mock.seen) > 9)
+        command.process.send_signal(signal.SIGTERM)
+        command.finish().assert_nothing_is_left()
+    result = rackbook.load(tmp_path / "o/serving")
+    assert result.status == "interrupted"
+    assert result.tables["summary"]["errors"].tolist() == [1, 0]
+    report = result.folder.report.read_text()
+    assert report.count("data:image/png") == 2
+    assert "&lt;script&gt;/v1/chat/completions?key=[hidden]" in report
+    login = mock.seen[0].headers["authorization"].removeprefix("Basic ")
+    for secret in ("hush", login):
+        assert secret not in command.output + everything_in(tmp_path / "o")
+
+
+def test_plain_papermill_takes_the_same_text(tmp_path, spawn):
+    with Mock() as mock:
+        values = {"url": mock.url, "concurrency": "2", "requests": "4", "ignore_eos": "false"}
+        values |= {"headers": "X-Own: hush-hush", "body": '{"top_k": 1}', "max_itl_ms": "None"}
+        arguments = [word for name, value in values.items() for word in ("-p", name, value)]
+        spawn(sys.executable, "-m", "papermill", NOTEBOOK, "out.ipynb", *arguments).finish(0)
+    result = rackbook.load(next(tmp_path.glob("outputs/*/serving")))
+    assert (result.status, result.tables["summary"]["requests"].item()) == ("passed", 4)
+    assert set(result.tables["metrics"]["launch"]) == {0, 1, 2}
+    assert mock.seen[-1].body.keys() & {"top_k", "ignore_eos"} == {"top_k"}
+    assert "hush" not in everything_in(tmp_path / "outputs")
+
+
+def test_the_full_preset_is_the_dynamo_guides_workload():
+    sweep = rackbook.serving.Sweep(
+        **{k: v for k, v in catalog.read(NOTEBOOK).presets["full"].items() if k != "timeout"}
+    )
+    assert (sweep.input_tokens, sweep.output_tokens, sweep.ignore_eos) == (3000, 150, True)
+    counts = [(load.requests_in(sweep.warmup), sweep.measured(load)) for load in sweep.loads()]
+    assert counts == [(2 << n, 10 << n) for n in range(9)]

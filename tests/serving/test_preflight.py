@@ -1,0 +1,180 @@
+"""What is settled before a sweep: the address, the model, the key and the fields."""
+
+import socket
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+import rackbook
+from rackbook.serving import Sweep, small_model
+from rackbook.serving.endpoint import locate, parse_urls
+from serving.measuring import everything_in, outcome
+from serving.mock_server import Mock, reply
+
+
+@pytest.fixture
+def closed_url():
+    """A port of our own on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_an_unreachable_url_is_explained(closed_url):
+    with pytest.raises(rackbook.Error, match=r"cannot be reached \(Connection refused\)"):
+        outcome(url=closed_url)
+
+
+@pytest.mark.parametrize(
+    ("answer", "parameters", "words"),
+    [
+        (
+            reply(404, {"error": "unknown"}),
+            {"model": "mok"},
+            "no model 'mok' .* Did you mean 'mock'",
+        ),
+        (reply(401, {"error": "who?"}), {}, "wants an API key .* as OPENAI_API_KEY"),
+        (reply(400, {"detail": "too long"}), {}, r"rejects the request \(HTTP 400: too long\)"),
+        (reply(200, {"choices": []}), {}, "does not stream"),
+    ],
+    ids=["model", "key", "length", "stream"],
+)
+def test_a_refusal_is_explained_before_the_sweep(answer, parameters, words, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with Mock(fault=lambda _: answer) as mock, pytest.raises(rackbook.Error, match=words):
+        outcome(url=mock.url, requests=100, **parameters)
+    assert len(mock.seen) <= 8
+
+
+def test_of_several_models_one_must_be_named_and_an_unlisted_one_is_doubted():
+    with Mock(models=("a", "b")) as mock:
+        with pytest.raises(rackbook.Error, match=r"serves a and b\. Name one"):
+            outcome(url=mock.url)
+        assert "lists only a and b" in outcome(url=mock.url, model="c").findings["model-not-listed"]
+
+
+@pytest.mark.parametrize("refused", [["min_tokens", "ignore_eos"], ["stream_options"]])
+def test_only_the_fields_that_a_server_refuses_are_left_out(refused):
+    def fault(request):  # it echoes every field, as FastAPI does
+        return reply(422, {"detail": [request.body]}) if request.body.keys() & refused else None
+
+    with Mock(fault=fault) as mock:
+        found = outcome(url=mock.url, body='{"temperature": 0, "reasoning_effort": "none"}')
+    sent = mock.seen[-1].body
+    assert sent.keys() & {"min_tokens", "ignore_eos", "stream_options"} == {
+        "min_tokens",
+        "ignore_eos",
+        "stream_options",
+    } - set(refused)
+    assert (sent["temperature"], sent["reasoning_effort"]) == (0, "none")
+    assert f"refuses {' and '.join(refused)}, so" in found.findings["fields-refused"]
+    assert found.summary["errors"].item() == 0
+
+
+@pytest.mark.parametrize("status", [401, 500])
+def test_secrets_reach_the_server_and_nothing_else_even_when_it_echoes_them(status, monkeypatch):
+    monkeypatch.setenv("PLAIN_NAME", "hush/1")
+    monkeypatch.setenv("OTHER_NAME", "hush2")
+
+    def echo(request):
+        words = [request.target, *request.headers.values(), quote(request.headers["authorization"])]
+        return reply(status, {"error": " ".join(word for word in words if "hush" in word)})
+
+    with Mock(fault=echo) as mock:
+        headers = "X-Pass-Word: ${OTHER_NAME}, X-Plain: hush3-and-more"
+        try:
+            said = outcome(
+                url=f"{mock.url}?token=hush4", api_key_env="PLAIN_NAME", headers=headers
+            ).findings["most-failed"]
+        except rackbook.Error as error:
+            said = str(error)
+    sent = mock.seen[-1]
+    assert sent.target == "/v1/chat/completions?token=hush4"
+    assert [sent.headers[name] for name in ("authorization", "x-pass-word", "x-plain")] == [
+        "Bearer hush/1",
+        "hush2",
+        "hush3-and-more",
+    ]
+    assert "token=[hidden]" in said
+    assert ("refused the key" in said) == (status == 401)
+    assert "hush" not in said + everything_in(Path("outputs"))
+
+
+def test_a_key_does_not_follow_a_redirect(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "hush-hush")
+    with Mock() as other:
+        moved = reply(307, b"", f"Location: {other.url}/v1/chat/completions")
+        with Mock(fault=lambda _: moved) as mock, pytest.raises(rackbook.Error, match="redirects"):
+            outcome(url=mock.url)
+    assert not other.seen
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("a.test:8000", "http://a.test:8000/v1/chat/completions"),
+        ("https://a.test/v1/", "https://a.test/v1/chat/completions"),
+        ("n=http://me:pw@a.test/llama", "http://a.test/llama/v1/chat/completions"),
+        ("http://a.test/v1beta/openai", "http://a.test/v1beta/openai/chat/completions"),
+        ("http://a.test/v1/completions", "http://a.test/v1/completions"),
+        ("http://[::1]/x/chat/completions?v=1", "http://[::1]/x/chat/completions?v=1"),
+    ],
+)
+def test_a_url_may_be_the_root_the_api_or_the_route(typed, url):
+    (item,) = parse_urls(parse_urls(typed))
+    assert locate(item, "chat", {}, {}, "").url() == url
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [
+        ("url", "ftp://a.test?token=hush", "write it like"),
+        ("url", "http://a.test:hush", "write it like"),
+        ("url", "a.test,a.test", "given twice"),
+        ("headers", "Bearer hush", "write them like"),
+        ("headers", {"X-A": "hush\r\nX-B: 1"}, "each on one line"),
+        ("api_key_env", "sk-hush", "no such variable"),
+        ("concurrency", "0", "out of range"),
+        ("concurrency", "", "1 to 100 values"),
+        ("rate", "1e9", "the limit is"),
+        ("shared_prefix", "50", "not a share"),
+        ("gpus", "8,16", "which deployment"),
+        ("body", "stream=false", "sets 'stream' itself"),
+        ("prompts", "absent.jsonl", "cannot read"),
+    ],
+)
+def test_a_bad_parameter_is_refused_without_repeating_a_secret(field, value, words):
+    with pytest.raises(rackbook.Error, match=f"^{field}: .*{words}") as caught:
+        Sweep(**{field: value})
+    assert "hush" not in str(caught.value)
+
+
+def test_typed_values_mean_the_same_when_they_are_converted_again():
+    sweep = Sweep(
+        max_ttft_ms="1.5s",
+        max_itl_ms="none",
+        gpus="a/b=8,host:80=16",
+        body={"nvext": {"ignore_eos": "true"}, "max_tokens": "null"},
+        headers="X-A=1,2, X-B: b",
+    )
+    assert Sweep(**vars(sweep)) == sweep
+    assert (sweep.max_ttft_ms, sweep.max_itl_ms) == (1500, None)
+    assert sweep.gpus == {"a/b": 8, "host:80": 16}
+    assert sweep.body == {"nvext": {"ignore_eos": True}, "max_tokens": None}
+    assert sweep.headers == {"X-A": "1,2", "X-B": "b"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [({"requests": 1_000_000}, "too much for the small model"), ({"model": "a/b"}, "Give")],
+)
+def test_without_a_url_nothing_large_is_begun(parameters, words):
+    with pytest.raises(rackbook.Error, match=f"skipped: .*{words}"):
+        outcome(**parameters)
+
+
+def test_a_model_server_that_dies_is_quoted(tmp_path):
+    server = small_model.serving(["sh", "-c", "echo no memory; exit 3"], tmp_path / "log", list)
+    with pytest.raises(rackbook.Error, match="exited with status 3: no memory"), server:
+        pass

@@ -1,0 +1,144 @@
+"""Other tools' files, and earlier runs."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import rackbook
+from serving.measuring import outcome, real_data
+from serving.mock_server import Mock
+
+THEIRS = {
+    "concurrency": "concurrency",
+    "output_tokens_per_s": "output_tokens_per_s",
+    "mean_ttft_ms": "ttft_ms_mean",
+    "mean_itl_ms": "itl_ms_mean",
+    "failed": "errors",
+}
+
+
+def write(path, document):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(document if isinstance(document, str) else json.dumps(document))
+
+
+def vllm(concurrency, throughput=100, **more):
+    figures = {"output_throughput": throughput, "mean_tpot_ms": 10, "mean_itl_ms": 40}
+    return {"max_concurrency": concurrency, "request_rate": "inf", "completed": 9} | figures | more
+
+
+def curves(**parameters):
+    summary = outcome(**parameters).summary
+    return summary.groupby("deployment", sort=False)["load"].agg(list).to_dict()
+
+
+def test_every_real_file_agrees_with_what_it_reports():
+    expected = json.loads((real_data() / "expected.json").read_text())
+    results = {name: facts for name, facts in expected.items() if not name.startswith("sse/")}
+    assert len(results) >= 20
+    for name, facts in results.items():
+        rows = outcome(results=real_data() / name).summary.to_dict("records")
+        for row, point in zip(rows, facts if isinstance(facts, list) else [facts], strict=True):
+            shared = {ours: point[theirs] for theirs, ours in THEIRS.items() if theirs in point}
+            assert {ours: row[ours] for ours in shared} == pytest.approx(shared), name
+
+
+def test_a_folder_of_real_files_becomes_one_curve_a_deployment():
+    found = outcome(results=real_data())
+    assert found.summary.groupby("deployment")["concurrency"].agg(list).to_dict() == {
+        "aiperf": [2],
+        "genai-perf/gpu-sweep": [1, 2, 5, 10, 50, 100, 250],
+        "genai-perf/mock": [4],
+        "guidellm": [1, 2],
+        "vllm-bench": [2],
+    }
+    assert "gpu-sweep has its knee at concurrency 100" in found.findings["knee"]
+    assert "58.5 tokens on average, where 50 were asked for" in found.findings["long-outputs"]
+    assert {"unlike-workloads", "gpus-unknown", "errors"} <= found.findings.keys()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{name}_c{c}.json",
+        "{name}/{c}.json",
+        "{name}/run-concurrency{c}/result.json",
+        "c{c}-{name}.json",
+        "{name}/openai-infqps-concurrency{c}-m-20260101-12000{c}.json",
+    ],
+)
+def test_files_that_differ_only_in_their_load_are_one_deployment(pattern):
+    for name in ("tp2", "tp4"):
+        for concurrency in (2, 4, 8):
+            write(
+                "r/" + pattern.format(name=name, c=concurrency),
+                vllm(concurrency, int(name[2]) * concurrency),
+            )
+    assert curves(results="r") == {"tp2": ["2", "4", "8"], "tp4": ["2", "4", "8"]}
+
+
+def test_a_load_that_comes_again_is_not_blended_with_the_first():
+    write("r/a.json", "\n".join(json.dumps(vllm(c, n)) for n, c in enumerate([1, 2, 1], 1)))
+    assert list(curves(results="r").values()) == [["1", "2"], ["1"]]
+
+
+def test_vllms_rates_failures_and_time_per_token_are_understood():
+    write("r/2qps.json", vllm(None, request_rate=2.0, num_prompts=10))
+    write("r/0.5qps.json", vllm(None, 30, request_rate="0.5", num_prompts=9))
+    summary = outcome(results="r", gpus=2).summary
+    columns = ["load", "errors", "tokens_per_s_per_user", "tokens_per_s_per_gpu"]
+    assert summary[columns].to_numpy().tolist() == [["0.5/s", 0, 100, 15], ["2/s", 1, 100, 50]]
+
+
+def test_an_older_guidellm_sweep_has_users_rates_and_a_point_with_neither():
+    def benchmark(in_flight, **strategy):
+        means = {"output_tokens_per_second": 10 * in_flight, "request_concurrency": in_flight}
+        metrics = {name: {"successful": {"mean": mean}} for name, mean in means.items()}
+        return {"args": {"strategy": strategy}, "metrics": metrics}
+
+    points = [benchmark(1, type_="synchronous"), benchmark(90, type_="throughput")]
+    write("g.json", {"benchmarks": [*points, benchmark(5, type_="constant", rate=2.5)]})
+    assert curves(results="g.json") == {"g": ["1", "2.5/s", "≈90.0"]}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'Metric,avg,p50\nTime To First Token (ns),"1,500,000",1\n\nMetric,Value\n{},"1,200.50"',
+        "Metric;avg;p50\nTime To First Token (ms);1,50;1\n;;\nMetric;Value;\n{};1.200,50;",
+    ],
+)
+def test_a_csv_file_is_read_in_its_own_units_and_marks(rows):
+    write("m-concurrency12/x.csv", rows.format("Output Token Throughput (per sec)"))
+    point = outcome(results="m-concurrency12").summary.iloc[0]
+    assert point[["concurrency", "ttft_ms_mean", "output_tokens_per_s"]].tolist() == [
+        12,
+        1.5,
+        1200.5,
+    ]
+
+
+def test_damaged_and_foreign_files_are_named_and_the_rest_is_read():
+    write("r/good.json", vllm(1))
+    write("r/cut.json", json.dumps(vllm(2))[:-9])
+    write("r/notes/other.json", {"a": 1})
+    found = outcome(results="r")
+    assert len(found.summary) == 1
+    assert "r/cut.json" in found.findings["damaged-result"]
+    assert "other.json" in found.findings["not-a-result"]
+    with pytest.raises(rackbook.Error, match=r"nothing to read in r/notes/other\.json"):
+        outcome(results="r/notes")
+    with pytest.raises(rackbook.Error, match=r"called 'god'\. Did you mean 'good'"):
+        outcome(results="r", gpus="god=8")
+
+
+def test_an_earlier_run_keeps_its_gpus_and_is_held_against_todays_limits():
+    with Mock(itl_s=0.02) as mock:
+        first = outcome(url=f"a={mock.url}", gpus=8, launches=2, max_ttft_ms=None, max_itl_ms=None)
+        both = outcome(url=f"a={mock.url}", gpus=2, results="outputs", max_ttft_ms=1)
+    assert first.launches["good_share"].tolist() == [1, 1]
+    assert both.launches["good_share"].tolist() == [0, 0, 0]
+    earlier = f"a ({first.folder.parent.name})"
+    assert both.summary[["deployment", "gpus"]].to_numpy().tolist() == [["a", 2], [earlier, 8]]
+    assert len(outcome(results="outputs").launches) == 3  # the second run's copies count once
