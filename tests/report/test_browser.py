@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import rackbook
-from support import COLLECTIVES, nccl_log, need, saturating, wait_until
+from support import COLLECTIVES, nccl_log, need, saturating, wait_until, write_notebook
 
 NASTY = "<script>document.title='x'<_script>$x^$=1+1"
 
@@ -41,7 +41,7 @@ def test_a_report_opens_offline_with_findings_first_and_text_as_text(tmp_path, c
     expect(page.locator("h1")).to_have_text("How fast are the collectives?")
     expect(page.locator(".findings li").first).to_be_in_viewport()
     expect(page.locator(".findings li").first).to_contain_text(f"slow in {NASTY}")
-    expect(page.locator("script")).to_have_count(0)
+    expect(page.locator("main script")).to_have_count(0)
     expect(page.locator(".highlight").first).to_be_hidden()
     images = page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth > 0 && !!i.alt)")
     assert images == [True] * 3
@@ -49,6 +49,27 @@ def test_a_report_opens_offline_with_findings_first_and_text_as_text(tmp_path, c
     assert [url for url in fetched if not url.startswith("data:")] == [
         (tmp_path / "o" / name).as_uri() for name in ("index.html", "collectives/report.html")
     ]
+
+
+def test_a_long_table_stays_short_until_opened_and_sorts_by_what_figures_mean(tmp_path, cli, page):
+    cell = """
+import pandas as pd
+from rackbook.report.display import Table
+from rackbook.units import format_time
+Table(pd.DataFrame({"time": [format_time(2**power) for power in range(3, 23)]}))
+"""
+    foreign = "from IPython.display import HTML; HTML('<script>document.title = 1</script>')"
+    write_notebook(tmp_path / "own.ipynb", cell, foreign)
+    cli("run", "own", "--out", "o").finish(0)
+    page.goto((tmp_path / "o/own/report.html").as_uri())
+    cells = page.locator(".output td:visible")
+    expect(cells).to_have_count(12)
+    for first in ("8.00 µs", "4.19 s"):
+        page.get_by_role("button", name="time").click()
+        expect(cells.first).to_have_text(first)
+    page.get_by_role("button", name="Show all 20 rows").click()
+    expect(cells).to_have_count(20)
+    assert page.title() == "own (passed)"
 
 
 def test_run_all_in_jupyterlab_shows_progress_and_works_twice_after_an_interrupt(

@@ -1,5 +1,7 @@
 """Things that a cell can show. Users' text stays text in all of them."""
 
+import base64
+import hashlib
 import html
 import numbers
 import re
@@ -38,7 +40,12 @@ def is_figure(value: Any) -> bool:
     return isinstance(value, numbers.Real) or bool(re.fullmatch(r"\W{0,2}[\d.,]+ ?\S*", str(value)))
 
 
-FILTERS = {"cell": cell, "is_figure": is_figure}
+def sha256(text: str) -> str:
+    """How a page names the one script that it may run."""
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+FILTERS = {"cell": cell, "is_figure": is_figure, "sha256": sha256}
 templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATES),
     autoescape=True,
