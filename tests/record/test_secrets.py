@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from rackbook.record.provenance import tuning_variables
-from rackbook.record.secrets import is_secret
+from rackbook.record.secrets import Secrets, is_secret
 from support import write_notebook
 
 WORKER = """
