@@ -121,6 +121,41 @@ def write_benchmark(path, worker=ENDLESS, parameters=""):
     )
 
 
+def write_result(folder, values, *, status="passed", findings=(), parameters=None, **environment):
+    """A notebook's folder whose metrics are {case: one time a launch}, or a DataFrame of them."""
+    import pandas as pd
+
+    from rackbook.record import tables
+    from rackbook.record.folder import Folder
+    from rackbook.record.result import Result
+    from rackbook.record.secrets import Secrets
+
+    result = Result(Folder(Path(folder)), "own", status, parameters=parameters or {})
+    result.environment, result.findings = environment, list(findings)
+    result.save()
+    if isinstance(values, dict):
+        rows = [(case, *launch) for case, own in values.items() for launch in enumerate(own)]
+        values = pd.DataFrame(rows, columns=["case", "launch", "value"])
+        values = values.assign(metric="time_us", unit="µs", better="lower")
+    tables.save(result.folder, "metrics", values, Secrets({}))
+    return result
+
+
+def write_timer(path, cell=""):
+    """A user's own notebook, whose one figure is its parameter `level`, a little noisy."""
+    body = """
+import random, pandas as pd, rackbook
+run = rackbook.start("timer")
+print(level, file=open("order.txt", "a"), flush=True)
+draw = random.Random(seed + len(open("order.txt").read()) * drifting)
+values = [level * draw.gauss(1, 0.002) for _ in range(launches)]
+table = pd.DataFrame({"value": values, "launch": range(launches), "case": "step"})
+run.save("metrics", table.assign(metric="time_us", unit="µs", better="lower"))
+"""
+    parameters = "level = 100\nlaunches = 3\nseed = 0\ndrifting = False"
+    return write_notebook(path, body, cell, parameters=parameters)
+
+
 def nccl_log(rates, collective="all_reduce", ranks=8, nodes=1, gpu="NVIDIA X1", wrong=0, info=()):
     """A run in nccl-tests' current layout, from {bytes: bus bandwidth in GB/s}."""
     from rackbook.collectives.conventions import REDUCING, ROOTED, bus_factor

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:

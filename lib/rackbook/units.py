@@ -12,6 +12,14 @@ from rackbook.errors import UsageError
 _SIZE = re.compile(r"(\d[\d_]{0,24}(?:\.\d{0,12})?(?:e\+?\d\d?)?)\s*(?:([kmgt])i?)?(?:b|bytes?)?")
 _SECONDS = re.compile(r"(\d+(?:\.\d*)?(?:e[+-]?\d\d?)?)\s*(?:([smh])(?:ec|in|)s?)?")
 _RATE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([GgMmT])(?:(b|bit|B)(?:/s|ps|/sec)?)?)?")
+_PREFIXES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
+_RATES = {"B/s": 8, "Bps": 8, "bit/s": 1, "b/s": 1, "bps": 1}
+_UNITS: list[dict[str, float]] = [
+    {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9},
+    {p + rate: size * bits for p, size in _PREFIXES.items() for rate, bits in _RATES.items()},
+    {f"{p}B": size for p, size in _PREFIXES.items()}
+    | {f"{p}iB": 1024**power for power, p in enumerate("KMGT", 1)},
+]
 
 
 def parse_size(value: object) -> int:
@@ -47,6 +55,16 @@ def parse_share(value: object) -> float:
         if 0 < share < 1:
             return share
     raise UsageError(f"{value!r} is not a share between 0 and 100%. Write it like 5% or 0.05.")
+
+
+def unit_factor(typed: str, unit: str) -> float:
+    """What turns a figure in the typed unit into one in `unit`."""
+    for kind in _UNITS:
+        if typed in kind and unit in kind:
+            return kind[typed] / kind[unit]
+    if typed != unit:
+        raise UsageError(f"its figures are in {unit or 'no unit'}, not in {typed}.")
+    return 1
 
 
 def format_number(value: float) -> str:

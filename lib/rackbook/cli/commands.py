@@ -11,14 +11,27 @@ import click
 from rackbook.cli import terminal
 from rackbook.errors import UsageError
 from rackbook.launch import site
-from rackbook.record.folder import RunFolder
-from rackbook.suite import batch, catalog, commands, follow, settings
+from rackbook.record.folder import RunFolder, write_text
+from rackbook.suite import batch, catalog, commands, follow, rules, settings
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import points
 
 PATH = click.Path(path_type=Path)
 run_folder = click.argument("folder", metavar="RUN", type=PATH)
 wait_flag = click.option("--wait", is_flag=True, help="Follow the job, and exit with its status.")
+
+out_option = click.option(
+    "--out", metavar="DIR", type=PATH, help="The run folder. [outputs/<time>-<id>]"
+)
+expect_option = click.option(
+    "--expect",
+    multiple=True,
+    metavar="RULE|FILE",
+    help="Such as 'all_reduce plateau >= 400 GB/s'. A miss exits with 3.",
+)
+junit_option = click.option(
+    "--junit", metavar="FILE", type=PATH, help="Copy the run's junit.xml here, once it is over."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -31,7 +44,7 @@ def rackbook() -> None:
 @click.argument("names", nargs=-1, metavar="[NAME|PATH]...")
 def list_notebooks(names: tuple[str, ...]) -> None:
     """Show each notebook's question, parameters and presets."""
-    for notebook in catalog.select(names or ["all"]):
+    for notebook in catalog.select(names) if names else map(catalog.read, catalog.shipped()):
         terminal.notebook(notebook)
 
 
@@ -49,7 +62,10 @@ def list_notebooks(names: tuple[str, ...]) -> None:
 @click.option(
     "--sweep", "sweeps", multiple=True, metavar="KEY=A,B", help="Run once for each value."
 )
-@click.option("--out", metavar="DIR", type=PATH, help="The run folder. [outputs/<time>-<id>]")
+@click.option("--interleave", is_flag=True, help="A sweep's points take turns, and are compared.")
+@expect_option
+@junit_option
+@out_option
 @click.option("--dry-run", is_flag=True, help="Show what would run, or the batch script.")
 @click.option("--each-node", is_flag=True, help="Run on every node at once, each by itself.")
 @click.option("--slurm", is_flag=True, help="Submit a batch job, with the options below.")
@@ -67,6 +83,9 @@ def run(
     files: tuple[Path, ...],
     preset: str,
     sweeps: tuple[str, ...],
+    interleave: bool,
+    expect: tuple[str, ...],
+    junit: Path | None,
     out: Path | None,
     dry_run: bool,
     each_node: bool,
@@ -77,40 +96,34 @@ def run(
     """Run notebooks, and write their reports.
 
     A preset is overridden by -f, then -p, then --sweep. The exit status is 0 if all passed, 1 if a
-    notebook did not, 2 for bad usage, and 3 if all ran and one found a problem.
+    notebook did not, 2 for bad usage, and 3 if all ran and one found a problem or missed a rule.
     """
     given = [setting for file in files for setting in settings.from_file(file)]
     given += [*settings.from_options(values), *settings.from_options(sweeps, swept=True)]
     if not slurm and (stray := [name for name, value in (job | {"wait": wait}).items() if value]):
         raise UsageError(f"--{stray[0].replace('_', '-')} is for a batch job. Add --slurm.")
     job_site = site.read().overridden(**job)
-    planned = points(catalog.select(names), given, preset, batch=slurm)
+    planned = points(catalog.select(names), given, preset, batch=slurm, interleave=interleave)
+    if interleave and (each_node or not any(point.swept for point in planned)):
+        raise UsageError("--interleave takes a sweep, as in --sweep KEY=A,B, and no --each-node.")
     sizes = [point.parameters.get("nodes") for point in planned]
     if job["nodes"] and any(size not in (None, job_site.nodes) for size in sizes):
         raise UsageError("--nodes and the parameter `nodes` disagree. Give one of them.")
     if "all" in names:
         asked = {str(found.path) for found in catalog.select([n for n in names if n != "all"])}
         planned = [replace(point, by_name=point.notebook in asked) for point in planned]
-    plan = Plan(RunFolder(out.expanduser()) if out else RunFolder.new(), planned, each_node)
-    scripts = batch.scripts(plan, job_site) if slurm else {}
-    if dry_run and slurm:
-        terminal.line("\n".join(scripts.values()))
-    elif dry_run:
-        terminal.dry_run(plan)
-    elif slurm:
-        commands.submit(plan, scripts)
-        _show(plan, wait=wait)
-    else:
-        commands.run_here(plan, terminal.result)
-        _finish(plan)
+    plan = Plan(RunFolder.at(out), planned, each_node, interleave=interleave, site=vars(job_site))
+    plan.expect = rules.read(expect, [Path(point.notebook).stem for point in planned])
+    start(plan, slurm=slurm, dry_run=dry_run, wait=wait, junit=junit)
 
 
 @rackbook.command()
 @run_folder
 @wait_flag
-def status(folder: Path, wait: bool) -> None:
+@junit_option
+def status(folder: Path, wait: bool, junit: Path | None) -> None:
     """Say how a run stands. Once it is over, exit with its status."""
-    _show(Plan.read(folder), wait=wait)
+    _show(Plan.read(folder), wait=wait, junit=junit)
 
 
 @rackbook.command()
@@ -131,7 +144,7 @@ def resume(folder: Path, wait: bool) -> None:
     commands.resume(plan := Plan.read(folder), terminal.result)
     if plan.jobs:
         _show(plan, wait=wait)
-    _finish(plan)
+    finish(plan)
 
 
 @rackbook.command(hidden=True)
@@ -150,7 +163,23 @@ def node(folder: Path, point: str) -> None:
     commands.run_node(folder, point)
 
 
-def _show(plan: Plan, *, wait: bool) -> NoReturn:
+def start(plan: Plan, *, slurm: bool, dry_run: bool, wait: bool, junit: Path | None) -> None:
+    if junit and slurm and not wait:
+        raise UsageError("--junit needs --wait. Or take junit.xml from the run folder later.")
+    scripts = batch.scripts(plan, site.Site(**plan.site)) if slurm else {}
+    if dry_run and slurm:
+        terminal.line("\n".join(scripts.values()))
+    elif dry_run:
+        terminal.dry_run(plan)
+    elif slurm:
+        commands.submit(plan, scripts)
+        _show(plan, wait=wait, junit=junit)
+    else:
+        commands.run_here(plan, terminal.result)
+        finish(plan, junit)
+
+
+def _show(plan: Plan, *, wait: bool, junit: Path | None = None) -> NoReturn:
     path = shlex.quote(str(plan.run.path))
     hint = (
         f"Follow it with `rackbook status {path} --wait`, or stop it with `rackbook cancel {path}`."
@@ -172,10 +201,14 @@ def _show(plan: Plan, *, wait: bool) -> NoReturn:
         terminal.line(hint)
         terminal.line(f"Report, once it is over: {plan.run.index.resolve()}")
         sys.exit(0)
-    _finish(plan)
+    finish(plan, junit)
 
 
-def _finish(plan: Plan) -> NoReturn:
-    terminal.findings(across := plan.write_index())
-    terminal.reports(plan)
+def finish(plan: Plan, junit: Path | None = None, *, quietly: bool = False) -> NoReturn:
+    across = plan.write_index()
+    if not quietly:
+        terminal.findings(across)
+        terminal.reports(plan)
+    if junit:
+        write_text(junit.expanduser(), plan.run.junit.read_text(encoding="utf-8"))
     sys.exit(plan.exit_status(across))

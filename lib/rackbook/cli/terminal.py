@@ -3,11 +3,12 @@
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import click
 
+from rackbook.change.differences import Difference
 from rackbook.record.result import Finding, Result, label
 from rackbook.record.secrets import Secrets
 from rackbook.report.display import printable
@@ -68,9 +69,17 @@ def notebook(shown: Notebook) -> None:
     line()
 
 
+def differences(found: Sequence[Difference]) -> None:
+    line("What differs from that run:" if found else "Nothing that shows from here differs.")
+    for kind, name, then, now in found:
+        _paragraph(f"  {kind:<8} ", f"{name}: {then} then, {now} now")
+
+
 def dry_run(plan: Plan) -> None:
     for point in plan.points:
         line(f"{point.name}: {point.notebook}")
         for name, value in Secrets(point.parameters).hide(point.parameters).items():
             line(f"  {'*' if name in point.given else ' '} {name} = {label(name, value)}")
+    for rule in plan.expect:
+        line(f"Expected: {printable(rule)}")
     line(f"Nothing was run. Values with a * are set; results would go to {plan.run.path}.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import health, samples, site, slurm
+from rackbook.launch import health, noise, samples, site, slurm
 from rackbook.launch.job import Job
 from rackbook.launch.local import Local
 from rackbook.launch.protocol import Task
@@ -115,6 +115,10 @@ class Cluster:
         address = "127.0.0.1" if isinstance(self.launcher, Local) else address
         meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
         ranks = self._run(task, meeting, on_progress, self._note_ranks)
+        said = {finding.code for finding in self._result.findings}
+        causes = noise.causes(self.nodes, [(r.about or {}) | r.done["noise"] for r in ranks])
+        self._result.add(*(cause for cause in causes if cause.code not in said))
+        self._result.save()
         written = self._result.folder.samples
         samples.wait_for({task.samples_of(written, r.index): r.done["samples"] for r in ranks})
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rackbook.errors import UsageError, describe
-from rackbook.launch import hardware
+from rackbook.launch import hardware, noise
 from rackbook.launch.protocol import Task, encode
 from rackbook.record.folder import Folder, explained
 from rackbook.record.provenance import hostname, tuning_variables
@@ -137,11 +137,14 @@ class Rank:
         return {"host": self.host, "cpus": hardware.cpu_list(), "gpu": gpu}
 
     def _work(self) -> None:
+        meter = noise.Meter()
         self._log_to_file()
         worker = _load(self._task)
-        self._send(kind="ready", about=self._describe(worker), variables=tuning_variables())
-        returned = worker(self, **self._task.arguments)
-        self._send(kind="done", samples=self._recorded, returned=plain(returned))
+        about = self._describe(worker)
+        self._send(kind="ready", about=about, variables=tuning_variables())
+        returned = plain(worker(self, **self._task.arguments))
+        seen = meter.read(about["gpu"] and about["gpu"]["uuid"])
+        self._send(kind="done", samples=self._recorded, returned=returned, noise=seen)
 
 
 def _load(task: Task) -> Any:

@@ -15,6 +15,7 @@ from rackbook.errors import UsageError
 from rackbook.launch.job import Nodes, Variables
 from rackbook.prose import suggest
 from rackbook.record.provenance import CHECKOUT
+from rackbook.record.result import read_record
 from rackbook.spec import FieldError, between, convert_fields, kinds
 from rackbook.units import parse_seconds
 
@@ -115,6 +116,8 @@ def read() -> Site:
     """The site's settings, or the defaults where it has none."""
     if (path := find()) is None:
         return Site()
+    if path.suffix == ".json":  # a rerun's own run.json
+        return Site(**read_record(path).get("site", {}))
     try:
         text = files.read_typed(path)
         typed = tomllib.loads(text)

@@ -33,11 +33,17 @@ class RunFolder:
         self.index = path / "index.html"
         self.plan = path / "run.json"
         self.jobs = path / "slurm"
+        self.junit = path / "junit.xml"
+        self.sources = path / "notebooks.rerun"  # those that a rerun took from an earlier folder
 
     @classmethod
     def new(cls) -> "RunFolder":
         name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
         return cls(Path("outputs", name))
+
+    @classmethod
+    def at(cls, out: Path | None) -> "RunFolder":
+        return cls(out.expanduser()) if out else cls.new()
 
     def notebook(self, name: str) -> "Folder":
         return Folder(self.path / name)
@@ -68,6 +74,13 @@ class Folder:
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
+
+    def launch(self, number: int) -> "Folder":
+        """One turn of an interleaved point."""
+        return Folder(self.path / f"launch-{number}")
+
+    def launches(self) -> list["Folder"]:
+        return RunFolder(self.path).notebooks("launch-*")
 
     def create(self) -> None:
         self.move_aside()

@@ -48,7 +48,8 @@ def driver() -> dict[str, Any]:
             "commit": _commit(),
             "python": platform.python_version(),
         },
-        "variables": tuning_variables(),
+        "variables": tuning_variables(),  # until the ranks tell theirs
+        "shell": tuning_variables(),
     }
 
 

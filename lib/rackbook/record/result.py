@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from rackbook.errors import UsageError
+from rackbook.errors import UsageError, describe
 from rackbook.prose import listing, suggest
 from rackbook.record.folder import Folder, RunFolder, write_text
 from rackbook.record.secrets import Secrets
@@ -105,6 +105,10 @@ class Result:
         return Tables(self.folder)
 
     @property
+    def has_metrics(self) -> bool:
+        return (self.folder.tables / "metrics.parquet").exists()  # asked without importing pandas
+
+    @property
     def has_problem(self) -> bool:
         return any(finding.level == "problem" for finding in self.findings)
 
@@ -148,7 +152,7 @@ def load(notebook_folder: str | os.PathLike[str]) -> Result:
         names = {known.name for known in dataclasses.fields(Result)}
         return Result(folder, **{name: value for name, value in record.items() if name in names})
     except (KeyError, TypeError, UsageError) as error:
-        raise _damaged(folder.result, error) from None
+        raise damaged(folder.result, error) from None
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -157,7 +161,7 @@ def read_record(path: Path) -> dict[str, Any]:
         record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
         newer = record["format"] > FORMAT
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(path, error) from None
+        raise damaged(path, error) from None
     if newer:
         raise UsageError(
             f"{path} has format {record['format']}, and this rackbook reads up to format "
@@ -166,5 +170,15 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def _damaged(path: Path, error: Exception) -> UsageError:
-    return UsageError(f"{path} is damaged ({error!r}). Copy it again from where it was written.")
+def read_notebook(path: Path) -> Any:
+    import nbformat
+
+    try:
+        return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+    except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, error: Exception) -> UsageError:
+    cause = describe(type(error).__name__, str(error))[:160]
+    return UsageError(f"{path} is damaged ({cause}). Copy it again from where it was written.")

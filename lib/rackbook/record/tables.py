@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.parquet
 from rackbook.errors import UsageError
 from rackbook.prose import listing, suggest
 from rackbook.record.folder import Folder, whole
+from rackbook.record.result import damaged, label
 from rackbook.record.secrets import Secrets
 
 METRICS = {
@@ -37,9 +39,10 @@ class Tables(Mapping[str, pd.DataFrame]):
         if name not in self._paths:
             raise KeyError(f"no table {name!r}. {suggest(name, self._paths)}")
         try:
-            return pd.read_parquet(self._paths[name])
-        except (pa.ArrowException, OSError) as error:
-            raise UsageError(f"{self._paths[name]} is damaged: {error}") from None
+            table = pd.read_parquet(self._paths[name])
+            return table[list(METRICS)] if name == "metrics" else table
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+            raise damaged(self._paths[name], error) from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._paths
@@ -52,6 +55,25 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     def __repr__(self) -> str:
         return f"Tables({', '.join(self)})"
+
+
+def per_launch(metrics: pd.DataFrame) -> pd.DataFrame:
+    """Metrics with one row a launch, even where each of its ranks gave one."""
+    keys = ["case", "x", "subject", "metric", "unit", "better", "launch"]
+    named = metrics.fillna(dict.fromkeys(["case", "subject", "metric", "unit"], ""))
+    grouped = named.groupby(keys, sort=False, dropna=False)
+    return grouped.agg(value=("value", "median"), complete=("complete", "all")).reset_index()
+
+
+def x_label(x: float) -> str:
+    """A place on a curve. Its unit is not recorded, so 2^20 is `1M`, as it is typed."""
+    return label("sizes", int(x)) if x >= 1024 and x % 1024 == 0 else f"{x:,.10g}"
+
+
+def case_name(row: Any) -> str:
+    """A row of metrics, apart from its metric: `all_reduce at 8M, node3`."""
+    place = "" if pd.isna(row.x) else f" at {x_label(row.x)}"
+    return f"{row.case}{place}" + (f", {row.subject}" if row.subject else "")
 
 
 def check_name(name: str) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 from rackbook import stats
 from rackbook.prose import count, listing
 from rackbook.record.result import Finding, Result
+from rackbook.record.tables import per_launch, x_label
 from rackbook.report import environment
 from rackbook.units import format_number
 
@@ -21,17 +22,16 @@ def headline(result: Result) -> pd.DataFrame:
     if metrics["x"].notna().all():
         far = metrics.groupby(["case", "metric"])["x"].transform("max")
         metrics = metrics[metrics["x"] == far]
-        metrics = metrics.assign(case=metrics["case"] + far.map(" at {:,.10g}".format).astype(str))
+        metrics = metrics.assign(
+            case=metrics["case"] + " at " + metrics["x"].map(x_label).astype(str)
+        )
     else:
         metrics = metrics[metrics["x"].isna()]
-    # A launch counts once, even where each of its ranks gave a row.
-    keys = ["case", "subject", "metric", "unit", "better", "launch"]
-    grouped = metrics.fillna({"subject": ""}).groupby(keys, sort=False, dropna=False)
-    return grouped.agg(value=("value", "median"), complete=("complete", "all")).reset_index()
+    return per_launch(metrics)
 
 
 def _heading(rows: pd.DataFrame) -> pd.Series:
-    return rows["metric"] + " (" + rows["unit"].fillna("") + ")"
+    return rows["metric"] + " (" + rows["unit"] + ")"
 
 
 def table(result: Result) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
 
 from rackbook.record.folder import Folder, write_text
-from rackbook.record.result import Result, load
+from rackbook.record.result import Result, load, read_notebook
 from rackbook.report import environment
 from rackbook.report.display import FILTERS, TEMPLATES, Table
 
@@ -33,7 +33,7 @@ def write_report(folder: Folder) -> None:
     """Make `report.html` from what the folder holds."""
     result = load(folder.path)
     if folder.notebook.exists():
-        notebook = nbformat.read(folder.notebook, as_version=4)
+        notebook = read_notebook(folder.notebook)
     else:
         notebook = nbformat.v4.new_notebook()
     page = {
@@ -45,10 +45,21 @@ def write_report(folder: Folder) -> None:
         "ranks": environment.rank_rows(result.environment),
         "tables": sorted(path.stem for path in folder.tables.glob("*.csv")),
         "samples": _unshown_samples(result, notebook),
+        "launches": [launch.path.name for launch in folder.launches()],
+        "merged": _merged(result),
         "code_style": HtmlFormatter().get_style_defs(".highlight"),
     }
     html, _ = _exporter().from_notebook_node(notebook, {"page": page})
     write_text(folder.report, html)
+
+
+def _merged(result: Result) -> str:
+    """The headline figures of an interleaved point, which has no notebook of its own."""
+    if not (result.folder.launches() and result.has_metrics and len(result.tables["metrics"])):
+        return ""
+    from rackbook.report import headlines
+
+    return Table(headlines.table(result))._repr_html_()
 
 
 def _take_title(notebook: Any) -> str | None:

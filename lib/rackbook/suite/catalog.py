@@ -25,15 +25,17 @@ class Notebook:
     parameters: dict[str, Parameter]
     presets: dict[str, dict[str, Any]]
     specs: list[type]  # dataclasses that check its parameters
+    in_all: bool  # false for one that cannot run on its defaults
 
     @property
     def name(self) -> str:
         return self.path.stem
 
 
-def read(path: Path) -> Notebook:
+def read(path: Path, text: str | None = None) -> Notebook:
+    """The notebook at `path`, or one that is yet to be written there."""
     try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        document = json.loads(text or path.read_text(encoding="utf-8-sig"))
         cells = [cell | {"source": "".join(cell["source"])} for cell in document["cells"]]
         tagged = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
         parameters = declared(tagged[0]["source"]) if tagged else {}
@@ -57,6 +59,7 @@ def read(path: Path) -> Notebook:
         {name: replace(p, kind=kinds.get(name, p.kind)) for name, p in parameters.items()},
         {"quick": {}, **settings.get("presets", {})},
         specs,
+        settings.get("in_all", True),
     )
 
 
@@ -65,14 +68,18 @@ def _import(name: str) -> Any:
     return getattr(import_module(module), attribute)
 
 
+def shipped() -> list[Path]:
+    return sorted(FOLDER.glob("*.ipynb"))
+
+
 def select(names: Sequence[str]) -> list[Notebook]:
     """The notebooks meant by names, paths and `all`, each once."""
-    ours = {path.stem: path for path in sorted(FOLDER.glob("*.ipynb"))}
+    ours = {path.stem: path for path in shipped()}
     spelled = {squash(name): path for name, path in ours.items()}
     paths: list[Path] = []
     for name in names:
         if name == "all":
-            paths += ours.values()
+            paths += [path for path in ours.values() if read(path).in_all]
         elif name.endswith(".ipynb") and Path(name).is_file():
             paths.append(Path(name))
         elif "/" not in name and (path := spelled.get(squash(name.removesuffix(".ipynb")))):

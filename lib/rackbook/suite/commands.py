@@ -11,7 +11,7 @@ from rackbook.errors import Error, UsageError
 from rackbook.launch import slurm
 from rackbook.progress import say
 from rackbook.record.folder import LAG_S
-from rackbook.record.result import Result
+from rackbook.record.result import Result, load
 from rackbook.suite import batch, follow, runner
 from rackbook.suite.plan import BatchJob, Plan
 
@@ -24,6 +24,9 @@ def run_here(plan: Plan, show: Show) -> None:
         plan.refuse_secrets()
         if not slurm.job_id():
             raise UsageError("--each-node needs a job's nodes. Add --slurm, or run it in salloc.")
+    launchers = [point.parameters.get("launcher") for point in plan.points]
+    if plan.interleave and "slurm" in launchers and not slurm.job_id():
+        raise UsageError("--interleave needs one allocation. Add --slurm, or run it in salloc.")
     _claim(plan)
     runner.run_points(plan, plan.points, show)
 
@@ -57,7 +60,7 @@ def resume(plan: Plan, show: Show) -> None:
     """Run what has not passed, in the way that it was first run."""
     if follow.is_active(plan, follow.settle(plan)):
         raise UsageError(f"{plan.run.path} is still going. Wait for it, or `rackbook cancel` it.")
-    left = [point for point in plan.points if not plan.has_passed(point)]
+    left = plan.unfinished(point for point in plan.points if not plan.has_passed(point))
     if gone := [point for point in left if not Path(point.notebook).is_file()]:
         raise UsageError(f"the notebook of {gone[0].name} is not here. Start it with rackbook run.")
     replace(plan, points=left).refuse_secrets()
@@ -72,6 +75,26 @@ def resume(plan: Plan, show: Show) -> None:
         with suppress(OSError):
             os.chdir(plan.cwd)
         runner.run_points(plan, left, show)
+
+
+def rebuild(plan: Plan, rules: list[str], show: Show) -> None:
+    """Write each report again from what the folder holds, under new rules if there are any."""
+    from rackbook.report.page import write_report
+
+    results = [load(folder.path) for folder in plan.run.notebooks()]
+    for result in results:
+        for name in result.tables:
+            result.tables[name]  # one that is damaged is named before anything is written
+    if rules:
+        if "running" in plan.statuses().values():
+            raise UsageError(f"{plan.run.path} has not ended. See rackbook status, and try again.")
+        plan.expect = rules
+        if plan.run.plan.exists():
+            plan.save()
+    for result in results:
+        for folder in (*result.folder.launches(), result.folder):
+            write_report(folder)
+        show(plan.judge(result) if rules else result)
 
 
 def run_job(path: Path, script: str, show: Show) -> Plan:
@@ -95,6 +118,8 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
         for point, had in zip(plan.points, statuses, strict=True)
         if not had or ("interrupted" in had and "failed" not in had)
     ]
+    if not any("failed" in had for had in statuses):
+        left = plan.unfinished(left)
     plan.start_over(left)
     runner.run_points(plan, left, show)
     Plan.read(path).write_index()

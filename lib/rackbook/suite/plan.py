@@ -4,12 +4,24 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rackbook.errors import UsageError
 from rackbook.record.folder import Folder, RunFolder, write_text
-from rackbook.record.result import FORMAT, Finding, Result, Status, load, read_record
+from rackbook.record.result import (
+    FORMAT,
+    Finding,
+    Result,
+    Status,
+    damaged,
+    load,
+    plain,
+    read_record,
+)
 from rackbook.record.secrets import HIDDEN, Secrets
+from rackbook.suite import expectations
 from rackbook.suite.points import Point
 
 
@@ -31,15 +43,24 @@ class Plan:
     each_node: bool = False
     jobs: list[BatchJob] = field(default_factory=list)
     cwd: str = field(default_factory=os.getcwd)  # what relative paths in parameters start from
+    interleave: bool = False
+    expect: list[str] = field(default_factory=list)  # rules
+    site: dict[str, Any] = field(default_factory=dict)  # the settings, for a rerun
+    sources: dict[Path, str] = field(default_factory=dict)  # notebooks to write along with it
 
     def save(self) -> None:
         record = {
             "format": FORMAT,
             "cwd": self.cwd,
             "each_node": self.each_node,
+            "interleave": self.interleave,
+            "expect": self.expect,
+            "site": Secrets({}).hide(plain(self.site)),
             "points": [Secrets(point.parameters).hide(asdict(point)) for point in self.points],
             "jobs": [asdict(job) for job in self.jobs],
         }
+        for path, text in self.sources.items():
+            write_text(path, text)
         write_text(self.run.plan, json.dumps(record, indent=1) + "\n")
 
     @classmethod
@@ -51,9 +72,13 @@ class Plan:
             # JupyterLab and plain papermill leave results, but nothing to run them again from.
             return cls(run, [Point(folder.path.name, "", {}, []) for folder in run.notebooks()])
         record = read_record(run.plan)
-        points = [Point(**point) for point in record["points"]]
-        jobs = [BatchJob(**job) for job in record["jobs"]]
-        return cls(run, points, record["each_node"], jobs, record["cwd"])
+        try:
+            points = [Point(**point) for point in record["points"]]
+            jobs = [BatchJob(**job) for job in record["jobs"]]
+            options = {key: record[key] for key in record.keys() & {"interleave", "expect", "site"}}
+            return cls(run, points, record["each_node"], jobs, record["cwd"], **options)
+        except (KeyError, TypeError) as error:
+            raise damaged(run.plan, error) from None
 
     def refuse_secrets(self) -> None:
         """A saved plan cannot carry them, and must not run with a placeholder instead."""
@@ -90,6 +115,16 @@ class Plan:
     def has_passed(self, point: Point) -> bool:
         return {result.status for result in self.results(point)} == {"passed"}
 
+    def unfinished(self, points: Iterable[Point]) -> list[Point]:
+        """These points, and those that take turns with one of them, which must start over too."""
+        chosen = list(points)
+        notebooks = {point.notebook for point in chosen if self.interleave}
+        return [point for point in self.points if point in chosen or point.notebook in notebooks]
+
+    def judge(self, result: Result) -> Result:
+        only_notebook = len({point.notebook for point in self.points}) == 1
+        return expectations.judge(result, self.expect, only_notebook=only_notebook)
+
     def write_index(self) -> list[Finding]:
         from rackbook.report.index import write_index
 
@@ -99,15 +134,20 @@ class Plan:
             for point in self.points
             if not self.results(point)
         }
-        return write_index(self.run, [point.name for point in self.points], waiting)
+        order = [point.name for point in self.points]
+        return write_index(
+            self.run, order, waiting, partial(expectations.across, rules=self.expect)
+        )
 
     def exit_status(self, across: Sequence[Finding] = ()) -> int:
-        """0 passed, 1 something did not run to its end, 3 all ran and found a problem."""
-        problem = any(finding.level == "problem" for finding in across)
+        """0 passed, 1 something did not run to its end, 2 a rule is amiss, 3 it found a problem."""
+        findings = list(across)
         for point in self.points:
             results = self.results(point)
             fine = {"passed"} if point.by_name else {"passed", "skipped"}
             if not results or any(result.status not in fine for result in results):
                 return 1
-            problem |= any(result.has_problem for result in results)
-        return 3 if problem else 0
+            findings += [finding for result in results for finding in result.findings]
+        if any(finding.code == expectations.UNMATCHED for finding in findings):
+            return 2
+        return 3 if any(finding.level == "problem" for finding in findings) else 0

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from rackbook import spec
+from rackbook import spec, stats
 from rackbook.errors import UsageError
-from rackbook.launch.job import Job, Nodes, Variables
+from rackbook.launch.job import Job, Variables
 from rackbook.prose import listing, squash, suggest
 from rackbook.record.folder import safe_name
 from rackbook.record.provenance import is_tuning
@@ -34,20 +34,30 @@ class Point:
 
 
 def points(
-    notebooks: Sequence[Notebook], settings: Sequence[Setting], preset: str, *, batch: bool = False
+    notebooks: Sequence[Notebook],
+    settings: Sequence[Setting],
+    preset: str,
+    *,
+    batch: bool = False,
+    interleave: bool = False,
 ) -> list[Point]:
-    """Later settings override earlier ones. In a `batch` job every notebook takes `nodes`."""
+    """Later settings override earlier ones.
+
+    In a `batch` job every notebook takes `nodes`, and to `interleave` every one takes `launches`.
+    """
+    shared = ["nodes"] * batch + ["launches"] * interleave
     presets = {name: name for notebook in notebooks for name in notebook.presets}
     if preset not in presets:
         raise UsageError(f"there is no preset {preset!r}. {suggest(preset, presets)}")
     for setting in settings:
-        if not any(_target(notebook, setting.key, batch) for notebook in notebooks):
+        if not any(_target(notebook, setting.key, shared) for notebook in notebooks):
             known = [name for notebook in notebooks for name in notebook.parameters]
             who = listing(notebook.name for notebook in notebooks)
             verb = "has" if len(notebooks) == 1 else "have"
             hint = suggest(setting.key, known)
             raise setting.refuse(f"{who} {verb} no parameter {setting.key!r}. {hint}")
-    found = [point for one in notebooks for point in _expand(one, settings, preset, batch)]
+    found = [point for one in notebooks for point in _expand(one, settings, preset, shared)]
+    found = list(map(_with_launches, found)) if interleave else found
     seen: Counter[str] = Counter()
     for index, point in enumerate(found):
         seen[point.name.lower()] += 1
@@ -56,13 +66,26 @@ def points(
     return found
 
 
-def _target(notebook: Notebook, key: str, batch: bool) -> str | None:
+def _with_launches(point: Point) -> Point:
+    if "launches" in point.given:
+        return point
+    launches = max(stats.GOOD_LAUNCHES, point.parameters.get("launches") or 0)
+    parameters = point.parameters | {"launches": launches}
+    return replace(point, parameters=parameters, given=[*point.given, "launches"])
+
+
+def recheck(notebook: Notebook, point: Point) -> None:
+    """Refuse a saved point whose values no longer hold, as where a file has gone."""
+    _check(notebook, {name: Setting(name, point.parameters[name]) for name in point.given})
+
+
+def _target(notebook: Notebook, key: str, shared: list[str]) -> str | None:
     """The parameter that a key sets. A tuning variable, such as NCCL_ALGO, goes into `env`."""
     if key in notebook.parameters:
         return key
     if is_tuning(key) and "env" in notebook.parameters:
         return key
-    names = [*notebook.parameters, *(["nodes"] if batch else [])]
+    names = [*notebook.parameters, *shared]
     return next((name for name in names if squash(name) == squash(key)), None)
 
 
@@ -86,14 +109,14 @@ def _check_env(setting: Setting) -> dict[str, Any]:
 
 
 def _expand(
-    notebook: Notebook, settings: Sequence[Setting], preset: str, batch: bool
+    notebook: Notebook, settings: Sequence[Setting], preset: str, shared: list[str]
 ) -> Iterator[Point]:
     # A default such as `size: Size = "8M"` must reach the kernel converted, like a typed value.
     values = {name: p.default for name, p in notebook.parameters.items() if p.needs_converting}
     values |= notebook.presets.get(preset, {})
     chosen = {key: Setting(key, value, str(notebook.path)) for key, value in values.items()}
     for setting in settings:
-        if key := _target(notebook, setting.key, batch):
+        if key := _target(notebook, setting.key, shared):
             chosen[key] = _after(chosen.get(key), replace(setting, key=key), notebook)
     sweeps = [setting for setting in chosen.values() if setting.swept]
     for sweep in sweeps:
@@ -113,7 +136,7 @@ def _expand(
 
 def _check(notebook: Notebook, chosen: dict[str, Setting]) -> dict[str, Any]:
     """Every parameter's value, converted to its type and accepted by the notebook's specs."""
-    kinds = {"nodes": Nodes} | {name: p.kind for name, p in notebook.parameters.items()}
+    kinds = spec.kinds(Job) | {name: p.kind for name, p in notebook.parameters.items()}
     values = {name: p.default for name, p in notebook.parameters.items() if not p.computed}
     try:
         for key, setting in chosen.items():

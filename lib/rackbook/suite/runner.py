@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
 from pathlib import Path
 
 import psutil
@@ -60,16 +61,25 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
 
         # One node of --each-node leaves the index to the runner that started them all.
         index = (lambda: None) if "node" in points[0].swept else plan.write_index
-        for number, point in enumerate(points, 1):
-            say(f"Running {point.name}" + (f" ({number} of {len(points)})" if points[1:] else ""))
+        groups = [[point] for point in points]
+        if plan.interleave:
+            groups = [list(own) for _, own in groupby(points, lambda point: point.notebook)]
+        for number, (point, *rivals) in enumerate(groups, 1):
+            place = f" ({number} of {len(groups)})" if groups[1:] else ""
             try:
-                if plan.each_node:
+                if rivals:
+                    from rackbook.suite.interleave import take_turns
+
+                    results = list(take_turns(plan.run, [point, *rivals], interrupts, index))
+                elif plan.each_node:
+                    say(f"Running {point.name} on each node{place}")
                     results = fan_out(plan, point, interrupts)
                 else:
+                    say(f"Running {point.name}{place}")
                     results = [execute(point, plan.run.notebook(point.name), interrupts, index)]
                 for result in results:
-                    show(result)
-                if number < len(points) and not point.swept:
+                    show(plan.judge(result))
+                if number < len(groups) and not point.swept:
                     plan.write_index()
             except Error as error:  # not even its status could be written
                 say(f"rackbook: {error}")

@@ -1,0 +1,34 @@
+"""Did it change? This reads only `metrics` and `result.json`, so it serves every notebook."""
+
+from typing import TYPE_CHECKING
+
+from rackbook.lazy import exports
+
+if TYPE_CHECKING:
+    from rackbook.change.cases import compare_runs
+    from rackbook.change.findings import explain
+    from rackbook.change.plots import plot_curves, plot_ratios
+    from rackbook.change.shown import difference_table, save_markdown, verdict_table
+    from rackbook.change.sides import Sides
+
+__all__ = [
+    "Sides",
+    "compare_runs",
+    "difference_table",
+    "explain",
+    "plot_curves",
+    "plot_ratios",
+    "save_markdown",
+    "verdict_table",
+]
+__getattr__ = exports(
+    __name__,
+    Sides="sides",
+    compare_runs="cases",
+    difference_table="shown",
+    explain="findings",
+    plot_curves="plots",
+    plot_ratios="plots",
+    save_markdown="shown",
+    verdict_table="shown",
+)

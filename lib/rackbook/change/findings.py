@@ -1,0 +1,145 @@
+"""A comparison in words."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from rackbook import stats
+from rackbook.change.cases import ORDER, SIDES, Change
+from rackbook.change.shown import interval_of, name_of
+from rackbook.prose import count, listing
+from rackbook.record.result import Finding, at_most
+from rackbook.units import format_number
+
+
+def explain(change: Change) -> list[Finding]:
+    """What changed, led by any reason why the two runs are not alike."""
+    findings = [*_moved(change), *_health(change), *_unsettled(change), *_unmatched(change)]
+    findings += _overall(change)
+    unlike = change.differences.query("kind == 'setup'").drop_duplicates(
+        ["name", "before", "after"]
+    )
+    if len(unlike):
+        what = listing((f"{r.name} ({r.before}, then {r.after})" for r in unlike.itertuples()), 8)
+        text = f"These runs are not alike: they differ in {what}. Read each ratio as one between "
+        # Findings stand in the order of their levels, and this must be read first.
+        grave = any(finding.level == "problem" for finding in findings)
+        findings.insert(
+            0,
+            Finding(
+                "problem" if grave else "warning",
+                "unlike-runs",
+                f"{text}two setups, and not as a change in one.",
+                list(unlike["name"]),
+            ),
+        )
+    return at_most(findings)
+
+
+def _with(change: Change, verdict: str) -> pd.DataFrame:
+    return change.cases[change.cases["verdict"].isin([verdict])]
+
+
+def _example(change: Change, rows: pd.DataFrame) -> str:
+    row = next(rows.itertuples())
+    interval = interval_of(row)
+    return (
+        f"{name_of(change, row)}, whose {row.metric} went from {format_number(row.before)} to "
+        f"{format_number(row.after)} {row.unit}".rstrip()
+        + f": {row.ratio:.2f} ×"
+        + f" ({interval})" * bool(interval)
+    )
+
+
+def _moved(change: Change) -> Iterator[Finding]:
+    total = count(change.cases["verdict"].notna().sum(), "case")
+    for verdict, rows in (
+        ("worse", _with(change, "worse")),
+        ("better", _with(change, "better")[::-1]),
+    ):
+        if rows.empty:
+            continue
+        text = f"{len(rows):,} of {total} {'is' if len(rows) == 1 else 'are'} {verdict}"
+        text += f"{', most of all' if len(rows) > 1 else ':'} {_example(change, rows)}."
+        if len(others := rows["case"].unique()[1:]):
+            text += f" So {'is' if len(others) == 1 else 'are'} {listing(others)}."
+        cases = list(rows["case"].unique())
+        if verdict == "worse":
+            yield Finding("problem", "regression", text, cases)
+        else:
+            yield Finding("info", "improvement", text, cases)
+    if change.cases["verdict"].isin(["worse", "better"]).any() and not change.is_interleaved:
+        text = "The runs were made one after the other, so a drift of the machine would look the "
+        text += "same. Where both can still be run, confirm with a sweep and --interleave."
+        yield Finding("info", "not-interleaved", text)
+
+
+def _health(change: Change) -> Iterator[Finding]:
+    """Equal figures must not hide that the second run broke."""
+    for name, before, after in change.matches:
+        for side, result in zip(change.names, (before, after), strict=True):
+            if result.status != "passed":
+                broke = result.status == "failed" and before.status == "passed"
+                text = f"{name} ({side}) is {result.status}: {result.error or 'it has not ended.'}"
+                text += " What it left incomplete gets no verdict."
+                yield Finding("problem" if broke else "warning", "incomplete-run", text, [name])
+        known = {found.code for found in before.findings if found.level == "problem"}
+        for found in after.findings:
+            if found.level == "problem" and found.code not in known and found.text != after.error:
+                text = f"{name} ({change.names[1]}) has a new problem: {found.text}"
+                yield Finding("problem", "new-problem", text, found.subjects)
+
+
+def _unsettled(change: Change) -> Iterator[Finding]:
+    rows = _with(change, "inconclusive")
+    launches = rows[["launches_before", "launches_after"]].min(axis="columns")
+    if len(few := rows[launches < stats.MIN_LAUNCHES]):
+        text = (
+            f"Inconclusive for {count(len(few), 'case')}, with only "
+            f"{count(launches[few.index].max(), 'launch')} on a side. A verdict needs "
+            f"{stats.GOOD_LAUNCHES} launches on each, and none is given under "
+            f"{stats.MIN_LAUNCHES}. The worst ratio is that of {_example(change, few)}."
+        )
+        yield Finding("warning", "too-few-launches", text, list(few["case"].unique()))
+    if len(noisy := rows.drop(few.index)):
+        needed = noisy["launches_needed"].quantile(0.5, interpolation="higher")
+        text = (
+            f"Inconclusive for {count(len(noisy), 'case')}: the launches scatter too much to "
+            f"show or rule out a change of {change.tolerance:.0%}. The worst ratio is that of "
+            f"{_example(change, noisy)}. About {needed:,} launches a side would settle "
+            f"{'it' if len(noisy) == 1 else 'half of them'}."
+        )
+        yield Finding("warning", "inconclusive", text, list(noisy["case"].unique()))
+    seen: dict[tuple[str, str], Finding] = {}
+    for _, *results in change.matches if len(noisy) or len(_with(change, "worse")) else ():
+        for side, result in zip(change.names, results, strict=True):
+            seen |= {(side, f.code): f for f in result.findings if f.code.startswith("noise-")}
+    for (side, code), found in seen.items():
+        yield Finding("info", code, f"In {side}: {found.text}", found.subjects)
+
+
+def _unmatched(change: Change) -> Iterator[Finding]:
+    lone = (change.only_before, change.only_after)
+    for side, called, results in zip(SIDES, change.names, lone, strict=True):
+        rows = change.cases[change.cases["note"].isin([f"only {side}"])]
+        names = [result.folder.path.name for result in results]
+        names += dict.fromkeys(
+            f"{name_of(change, row)} ({row.metric})" for row in rows.itertuples()
+        )
+        if names:
+            text = f"Only {called} has {listing(names, 4)}, so that is not compared."
+            yield Finding("warning", "one-side-only", text, names[:100])
+
+
+def _overall(change: Change) -> Iterator[Finding]:
+    tally = change.cases["verdict"].value_counts()
+    if tally.empty:
+        text = "Nothing was compared: the runs have no complete case in common. Give two runs of "
+        yield Finding("problem", "nothing-compared", f"{text}one notebook, with the same cases.")
+        return
+    text = listing(f"{tally[verdict]:,} {verdict}" for verdict in ORDER if verdict in tally)
+    text = f"Of {count(tally.sum(), 'case')}: {text}."
+    text += f" Same means within {change.tolerance:.0%}." * ("same" in tally)
+    changed = change.differences.query("kind != 'setup'")["name"].unique()
+    text += f" What differed: {listing(changed, 8)}." if len(changed) else ""
+    yield Finding("info", "compared", text)

@@ -1,0 +1,80 @@
+"""The commands that start from a run that has been made: compare, rerun and report."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from rackbook.cli import terminal
+from rackbook.cli.commands import (
+    expect_option,
+    finish,
+    junit_option,
+    out_option,
+    rackbook,
+    run_folder,
+    start,
+    wait_flag,
+)
+from rackbook.record.folder import RunFolder
+from rackbook.record.result import load
+from rackbook.suite import catalog, commands, rules
+from rackbook.suite.plan import Plan
+from rackbook.suite.points import points
+from rackbook.suite.settings import Setting
+
+
+@rackbook.command()
+@click.argument("before")
+@click.argument("after")
+@click.option("--tolerance", metavar="SHARE", help="A smaller change counts as none. [5%]")
+@click.option("--markdown", is_flag=True, help="Print only Markdown, for a pull request.")
+@junit_option
+@out_option
+def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str | None) -> None:
+    """Say what changed from one run to another. A regression exits with 3."""
+    settings = [Setting(key, value) for key, value in values.items() if value is not None]
+    plan = Plan(RunFolder.at(out), points(catalog.select(["compare"]), settings, "quick"))
+    commands.run_here(plan, lambda _: None)
+    (result,) = plan.results(plan.points[0])
+    if markdown and result.status == "passed":
+        terminal.line((result.folder.path / "comparison.md").read_text(encoding="utf-8").rstrip())
+    else:
+        terminal.result(result)
+    finish(plan, junit, quietly=markdown)
+
+
+@rackbook.command()
+@run_folder
+@out_option
+@click.option("--dry-run", is_flag=True, help="Only list what differs, and what would run.")
+@wait_flag
+@junit_option
+def rerun(folder: Path, out: Path | None, dry_run: bool, wait: bool, junit: Path | None) -> None:
+    """Repeat a run, with the notebooks, parameters, seeds and settings that its folder holds.
+
+    That executes the code in the folder, so rerun only one that you trust.
+    """
+    from rackbook.suite import rerun as again
+
+    earlier, junit = Plan.read(folder.resolve()), junit and junit.resolve()
+    plan = again.replan(earlier, RunFolder.at(out))
+    terminal.differences(again.drift(earlier))
+    paths = shlex.join(str(it.run.path) for it in (earlier, plan))
+    terminal.line(f"For the nodes and the figures, once it is over: rackbook compare {paths}")
+    start(plan, slurm=bool(earlier.jobs), dry_run=dry_run, wait=wait, junit=junit)
+
+
+@rackbook.command()
+@run_folder
+@expect_option
+@junit_option
+def report(folder: Path, expect: tuple[str, ...], junit: Path | None) -> None:
+    """Write a run's pages again, without measuring. --expect replaces the run's rules."""
+    plan = Plan.read(folder)
+    notebooks = [load(found.path).notebook for found in plan.run.notebooks()]
+    commands.rebuild(plan, rules.read(expect, notebooks), terminal.result)
+    if expect or junit:
+        finish(plan, junit)
+    terminal.findings(plan.write_index())
+    terminal.reports(plan)

@@ -1,0 +1,139 @@
+"""Holding results against rules. What cannot be checked never passes."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from rackbook.errors import UsageError
+from rackbook.prose import count, listing, squash, suggest
+from rackbook.record.result import Finding, Result
+from rackbook.suite.rules import Rule, parse
+from rackbook.units import format_number, unit_factor
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PREFIX = "expectation-"
+UNMATCHED = "expectation-unmatched"
+
+
+class _NoMatch(Exception):
+    """The result has no such figure, which another notebook of the run still may."""
+
+
+def judge(result: Result, rules: Sequence[str], *, only_notebook: bool) -> Result:
+    """Put a finding for each rule at the head of a result, and of its report."""
+    findings = []
+    for rule in map(parse, rules):
+        if rule.notebook and squash(rule.notebook) != squash(result.notebook):
+            continue
+        try:
+            findings.append(_check(rule, result))
+        except (_NoMatch, UsageError) as error:
+            is_meant = only_notebook or rule.notebook or isinstance(error, UsageError)
+            if is_meant and result.status == "passed":
+                findings.append(_unmatched(rule.text, str(error)))
+    earlier, result.findings = result.findings, []
+    result.add(*findings, *(found for found in earlier if not found.code.startswith(PREFIX)))
+    if result.findings != earlier:
+        from rackbook.report.page import write_report
+
+        result.save()
+        write_report(result.folder)
+    return result
+
+
+def across(results: Sequence[Result], rules: Sequence[str]) -> Iterator[Finding]:
+    """The rules that no result was held to, or only some points of a sweep."""
+    for rule in rules:
+        judged = [r for r in results if any(_is_about(found, rule) for found in r.findings)]
+        notebooks = {result.notebook for result in judged}
+        spared = [r for r in results if r.notebook in notebooks and r.status == "passed"]
+        if not judged:
+            why = "no notebook that ran has this figure. Their metrics.csv list what they have."
+            yield _unmatched(rule, why)
+        elif names := [r.folder.path.name for r in spared if not any(r is j for j in judged)]:
+            yield _unmatched(rule, f"{listing(names)} gave no such figure, where other points did.")
+
+
+def _is_about(finding: Finding, rule: str) -> bool:
+    return finding.code.startswith(PREFIX) and finding.subjects[:1] == [rule]
+
+
+def _unmatched(rule: str, why: str) -> Finding:
+    text = f"Expected {rule}, which matches nothing: {why}"
+    text += " Mend it without measuring again: rackbook report RUN --expect RULE."
+    return Finding("problem", UNMATCHED, text, [rule])
+
+
+def _select(rule: Rule, result: Result) -> "pd.DataFrame":
+    from rackbook.record.tables import per_launch, x_label
+
+    if not result.has_metrics:
+        raise _NoMatch(f"{result.notebook} saved no metrics.")
+    rows = per_launch(result.tables["metrics"])
+    cases = list(rows["case"].unique())
+    if not (meant := [case for case in cases if _names(rule.case, case)]):
+        raise _NoMatch(f"there is no case {rule.case!r}. {suggest(rule.case, cases[:50])}")
+    rows = rows[rows["case"].isin(meant)]
+    metrics = list(rows["metric"].unique())
+    meant = [name for name in metrics if squash(name) == squash(rule.metric)]
+    meant = meant or [
+        name for name in metrics if name.lower().startswith(f"{rule.metric.lower()}_")
+    ]
+    if not meant:
+        raise _NoMatch(f"there is no metric {rule.metric!r}. This run has {listing(metrics, 20)}.")
+    if meant[1:]:
+        raise UsageError(f"{rule.metric!r} could be {listing(meant)}. Name one.")
+    rows = rows[rows["metric"] == meant[0]]
+    if rule.x is None:
+        return rows[rows["x"].isna()] if rows["x"].isna().any() else rows
+    # A size may have been rounded down to fit the ranks.
+    near = rows[(rows["x"] - rule.x).abs() <= (rule.x / 100 if rule.x > 4096 else 0)]
+    if near.empty:
+        places = listing(map(x_label, sorted(rows["x"].dropna().unique())), 20) or "no x"
+        raise _NoMatch(f"{meant[0]} was not measured at {x_label(rule.x)}, but at {places}.")
+    return near[near["x"] == rule.x] if (near["x"] == rule.x).any() else near
+
+
+def _names(typed: str, case: str) -> bool:
+    words = case.split()
+    starts = (squash(" ".join(words[:end])) for end in range(1, len(words) + 1))
+    is_glob = not set(typed).isdisjoint("*?")
+    return fnmatchcase(case.lower(), typed.lower()) if is_glob else squash(typed) in starts
+
+
+def _check(rule: Rule, result: Result) -> Finding:
+    """Every figure that the rule names must meet it, with the median of its complete launches."""
+    from rackbook.record.tables import case_name
+
+    missed, met, unsteady = [], [], False
+    for _, rows in _select(rule, result).groupby(
+        ["case", "x", "subject"], sort=False, dropna=False
+    ):
+        row = next(rows.itertuples())
+        bound = rule.bound * (unit_factor(rule.unit, row.unit) if rule.unit else 1)
+        values = rows.loc[rows["complete"], "value"].dropna()
+        if values.empty:
+            missed.append((-float("inf"), f"{case_name(row)} has no complete launch"))
+            continue
+        middle = values.median()
+        text = f"{case_name(row)} has {_beside(middle, bound)} {row.unit}".rstrip()
+        if rule.holds(middle, bound):
+            if short := sum(not rule.holds(value, bound) for value in values):
+                text, unsteady = f"{text}, but {short} of its {len(values)} launches miss", True
+            met.append((-short or abs(middle - bound), text))
+        else:
+            missed.append((-abs(middle - bound), text))
+    if missed:
+        text = f"Expected {rule.text}, but {listing((text for _, text in sorted(missed)), 4)}."
+        return Finding("problem", "expectation-missed", text, [rule.text])
+    nearest = f"of {count(len(met), 'figure')}, the nearest is that " * (len(met) > 1) + min(met)[1]
+    text = f"{rule.text} is met: {nearest}."
+    return Finding("warning" if unsteady else "info", "expectation-met", text, [rule.text])
+
+
+def _beside(value: float, bound: float) -> str:
+    """With enough digits that 399.7 does not read as the 400 that it misses."""
+    text = format_number(value)
+    return f"{value:,.7g}" if text == format_number(bound) else text

@@ -1,0 +1,110 @@
+from contextlib import suppress
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rackbook
+from rackbook.suite import expectations, rules
+from support import write_result, write_timer
+
+
+@pytest.fixture
+def result():
+    rows = [
+        ("all_reduce", None, "plateau_gb_s", "GB/s", [410, 420, 399]),
+        ("reduce", None, "plateau_gb_s", "GB/s", [399.7] * 3),
+        ("all_reduce", None, "latency_us", "µs", [30] * 3),
+        ("all_reduce", None, "latency_spread", "%", [3] * 3),
+        ("all_reduce in place", 1024, "busbw_gb_s", "GB/s", [1] * 3),
+        ("all_reduce in place", 2**30 - 16, "busbw_gb_s", "GB/s", [400] * 3),
+        ("cut short", None, "plateau_gb_s", "GB/s", [500]),
+    ]
+    table = pd.DataFrame(rows, columns=["case", "x", "metric", "unit", "value"]).explode("value")
+    launch, complete = table.groupby(level=0).cumcount(), table["case"] != "cut short"
+    return write_result("o/own", table.assign(launch=launch, better="higher", complete=complete))
+
+
+@pytest.mark.parametrize(
+    ("rule", "outcome", "words"),
+    [
+        ("all_reduce's plateau is at least 400 GB/s", "met", "1 of its 3 launches miss"),
+        ("own: AllReduce.plateau_gb_s>=390", "met", "410 GB/s"),
+        ("all_reduce plateau ≥ 3400 Gbit/s", "missed", "410 GB/s"),
+        ("reduce plateau >= 400", "missed", "reduce has 399.7 GB/s"),
+        ("*reduce plateau > 300", "met", "2 figures"),
+        ("plateau > 300", "missed", "cut short has no complete launch"),
+        ("all_reduce latency_us at most 0.04 ms", "met", "30.0 µs"),
+        ("all_reduce busbw at 1G >= 400", "met", "400 GB/s"),
+        ("all_reduce busbw >= 400", "missed", "at 1K has 1.00"),
+        ("all_reduce busbw at 2G >= 1", "unmatched", "not measured at 2G"),
+        ("all_reduc plateau >= 1", "unmatched", "Did you mean 'all_reduce'?"),
+        ("all_reduce speed >= 1", "unmatched", "no metric 'speed'"),
+        ("all_reduce latency <= 50", "unmatched", "latency_us and latency_spread"),
+        ("all_reduce plateau >= 1 ms", "unmatched", "in GB/s, not in ms"),
+    ],
+)
+def test_a_rule_is_met_missed_or_matches_nothing(result, rule, outcome, words):
+    (found,) = expectations.judge(result, [rule], only_notebook=True).findings
+    assert (found.code, found.level == "problem") == (f"expectation-{outcome}", outcome != "met")
+    assert words in found.text
+
+
+def test_a_rule_that_no_notebook_or_only_some_points_have_is_never_a_pass(result):
+    other = write_result("o/other", {"step": [1]})
+    texts = ["step time_us < 2", "absent time_us < 2"]
+    judged = [expectations.judge(it, texts, only_notebook=False) for it in (result, other)]
+    first, second = expectations.across(judged, texts)
+    assert "own gave no such figure" in first.text
+    assert "no notebook that ran has this figure" in second.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_of_rules_reads_as_people_save_it(encoding):
+    text = "# sign-off\r\n\r\n- “a b >= 1”  # why\r\n\ta\xa0c <= 2 ms\r\n"
+    Path("rules.txt").write_bytes(text.encode(encoding))
+    assert rules.read(["rules.txt", "a d = 0"], []) == ["a b >= 1", "a c <= 2 ms", "a d = 0"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("# none yet\n", "holds no rule"),
+        ("a b >= 1\na b >= 1,5\n", "line 2"),
+        ("a b >= 1 and c d <= 2", "line 1"),
+        ("onw: a b >= 1", "Did you mean 'own'"),
+    ],
+)
+def test_a_doubtful_file_of_rules_is_refused(text, words):
+    Path("rules.txt").write_text(text)
+    with pytest.raises(rackbook.Error, match=words):
+        rules.read(["rules.txt"], ["own"])
+
+
+@given(st.text("ab_ .:@'s<>=1e-Gt", max_size=30))
+def test_any_text_is_a_rule_that_reads_the_same_again_or_is_refused(text):
+    with suppress(rackbook.Error):
+        rule = rules.parse(f"{text} >= 1")
+        assert rules.parse(rule.text) == rule
+
+
+def test_a_miss_exits_3_and_leads_the_report_and_can_be_judged_again(tmp_path, cli):
+    write_timer(tmp_path / "timer.ipynb", "run.add(rackbook.Finding('problem', 'own', 'Mine.'))")
+    expect = ["--expect", "step time <= 50 us", "--expect", "step time > 1"]
+    cli("run", "timer", *expect, "--junit", "j.xml", "--out", "o").finish(3)
+    page = (tmp_path / "o/timer/report.html").read_text()
+    assert page.index("Expected step time &lt;= 50 us, but step has") < page.index("Mine.")
+    cases = ElementTree.parse(tmp_path / "j.xml").iter("testcase")
+    assert {case.get("name"): case.find("failure") is not None for case in cases} == {
+        "step time <= 50 us": True,
+        "step time > 1": False,
+        "finds no problem": True,
+        "runs to its end": False,
+    }
+    assert "matches nothing" in cli("report", "o", "--expect", "stp time < 1").finish(2).output
+    assert "50 us" not in (tmp_path / "o/timer/report.html").read_text()
+    assert (tmp_path / "order.txt").read_text() == "100\n"
+    assert "needs quotes" in cli("run", "timer", "--expect", "step").finish(2).output
