@@ -1,0 +1,60 @@
+"""A study's masks: documents drawn or read, and packed into sequences."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rackbook.context_parallel.masks import Ints, Mask
+from rackbook.context_parallel.spec import DEFAULT_BATCHES, DEFAULT_TOKENS, Study
+
+# Each has a mean of 1. RandomState gives a seed the same numbers in every version of numpy.
+_DRAW: dict[str, Callable[[np.random.RandomState, int], NDArray[np.float64]]] = {
+    "lognormal": lambda random, count: random.lognormal(-(1.2**2) / 2, 1.2, count),
+    "exponential": lambda random, count: random.exponential(1, count),
+    "uniform": lambda random, count: random.uniform(0, 2, count),
+    "pareto": lambda random, count: (1 + random.pareto(1.5, count)) / 3,
+}
+
+
+def masks_of(study: Study) -> list[Mask]:
+    """One mask a batch."""
+    if study.block_mask:
+        return study.given_masks[: study.batches]
+    window = study.window if study.mask == "sliding_window" else None
+    prefix = study.prefix if study.mask == "prefix_lm" else 0
+    batches = islice(_lengths(study), study.batches)
+    return [Mask.packed(lengths, study.block, window=window, prefix=prefix) for lengths in batches]
+
+
+def _lengths(study: Study) -> Iterator[Ints]:
+    tokens = study.tokens or DEFAULT_TOKENS
+    if study.given_lengths and study.tokens:
+        yield from pack(np.fromiter(chain.from_iterable(study.given_lengths), np.int64), tokens)
+    elif study.given_lengths:
+        yield from map(np.array, study.given_lengths)
+    elif study.documents or study.mask == "documents":
+        random = np.random.RandomState(study.seed)
+        for _ in range(study.batches or DEFAULT_BATCHES):
+            yield draw(random, study.documents or "lognormal", study.mean_length, tokens)
+    else:
+        yield np.array([tokens])
+
+
+def draw(random: np.random.RandomState, distribution: str, mean: float, tokens: int) -> Ints:
+    """Lengths that fill one sequence. The last is cut short."""
+    lengths = np.empty(0, np.int64)
+    while lengths.sum() < tokens:
+        more = _DRAW[distribution](random, int(tokens // mean) + 8) * mean
+        lengths = np.append(lengths, more.round().clip(1, tokens).astype(np.int64))
+    return next(pack(lengths, tokens))
+
+
+def pack(lengths: Ints, tokens: int) -> Iterator[Ints]:
+    """The documents end to end, cut into sequences of `tokens`. The last may be shorter."""
+    ends = np.cumsum(lengths)
+    for begin in range(0, ends[-1], tokens):
+        end = min(begin + tokens, ends[-1])
+        inside = ends[np.searchsorted(ends, begin, "right") : np.searchsorted(ends, end)]
+        yield np.diff(inside, prepend=begin, append=end)

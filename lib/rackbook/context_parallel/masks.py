@@ -1,0 +1,147 @@
+"""Attention masks as blocks, counted from document lengths without looking at the tokens."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rackbook.context_parallel.limits import MAX_BLOCKS
+from rackbook.errors import UsageError
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """The non-empty blocks of a square mask. Make one with `Mask.packed` or `Mask.from_blocks`.
+
+    They are kept as runs: query block `row[i]` attends the key blocks from `first[i]` up to
+    `stop[i]`. A packed sequence has one run a row, so a million tokens take 8,192 runs.
+    """
+
+    tokens: int
+    block: int
+    blocks: int
+    row: Ints = field(repr=False)
+    first: Ints = field(repr=False)
+    stop: Ints = field(repr=False)
+    documents: Ints = field(repr=False)
+    window: int
+    prefix: int
+
+    @classmethod
+    def packed(
+        cls, documents: ArrayLike, block: int = 128, *, window: int | None = None, prefix: int = 0
+    ) -> "Mask":
+        """Causal attention within each document.
+
+        A query sees at most the last `window` tokens, itself included. The first `prefix` tokens
+        of a document also see those of them that come later.
+        """
+        lengths, block = _lengths(documents), whole("block", block)
+        blocks = _within_limit(-(-int(lengths.sum(dtype=float)) // block))
+        tokens, row = int(lengths.sum()), np.arange(blocks)
+        window = tokens if window is None else min(tokens, whole("window", window))
+        prefix = min(tokens, whole("prefix", prefix, least=0))
+        # Both ends of a query's span only grow, so a block's first and last queries decide.
+        start, _ = _spans(row * block, lengths, window, prefix)
+        _, stop = _spans(np.minimum((row + 1) * block, tokens) - 1, lengths, window, prefix)
+        first, stop = start // block, -(-stop // block)
+        return cls(tokens, block, blocks, row, first, stop, lengths, window, prefix)
+
+    @classmethod
+    def from_blocks(cls, attended: ArrayLike, block: int = 128) -> "Mask":
+        """Any mask: `attended[i][j]` says whether query block i attends all of key block j."""
+        matrix = _array(attended)
+        if matrix.ndim > 2 and set(matrix.shape[:-2]) == {1}:  # as BlockMask.to_dense() gives it
+            matrix = matrix.reshape(matrix.shape[-2:])
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+            raise UsageError(f"a block mask is one square matrix, not of shape {matrix.shape}.")
+        if matrix.dtype.kind not in "biuf" or not ((matrix == 0) | (matrix == 1)).all():
+            raise UsageError(
+                "a block mask holds only 0 and 1, where 1 is a block that is attended."
+            )
+        if not matrix.any():
+            raise UsageError("this block mask attends nothing. Put 1 where a block is attended.")
+        row, edge = np.nonzero(np.diff(matrix.astype(bool), prepend=False, append=False))
+        tokens = len(matrix) * whole("block", block)
+        runs = row[::2], edge[::2], edge[1::2]
+        return cls(tokens, block, len(matrix), *runs, np.array([tokens]), tokens, tokens)
+
+    def padded(self, ranks: int) -> "Mask":
+        """The mask with empty blocks added until each rank can have the same number."""
+        blocks = -(-self.tokens // (self.block * ranks)) * ranks
+        return replace(self, blocks=_within_limit(blocks))
+
+    @cached_property
+    def work(self) -> Ints:
+        """The number of non-empty blocks in each row."""
+        return np.bincount(self.row, self.stop - self.first, self.blocks).astype(np.int64)
+
+    def reach(self) -> tuple[Ints, Ints]:
+        """Each row's first key block, and the one after its last. Both are 0 in an empty row."""
+        first, stop = np.zeros((2, self.blocks), np.int64)
+        rows, begins, runs = np.unique(self.row, return_index=True, return_counts=True)
+        first[rows], stop[rows] = self.first[begins], self.stop[begins + runs - 1]
+        return first, stop
+
+    def spans(self, queries: Ints) -> tuple[Ints, Ints]:
+        """Where each query token's keys start and stop, within the blocks of its row."""
+        real = queries < self.tokens
+        start, stop = _spans(queries * real, self.documents, self.window, self.prefix)
+        return start * real, stop * real
+
+    def dense(self, rows: Ints, every: int = 1) -> NDArray[np.bool_]:
+        """These rows as a matrix. Each column stands for `every` key blocks, and is their `any`."""
+        edges = np.zeros((len(rows), -(-self.blocks // every) + 1), np.int32)
+        place = np.full(self.blocks, -1)
+        place[rows] = np.arange(len(rows))
+        kept = place[self.row] >= 0
+        np.add.at(edges, (place[self.row[kept]], self.first[kept] // every), 1)
+        np.add.at(edges, (place[self.row[kept]], -(-self.stop[kept] // every)), -1)
+        return edges.cumsum(axis=1, dtype=np.int32)[:, :-1] > 0
+
+
+def _spans(queries: Ints, lengths: Ints, window: int, prefix: int) -> tuple[Ints, Ints]:
+    ends = np.cumsum(lengths)
+    document = np.searchsorted(ends, queries, side="right")
+    begin, end = (ends - lengths)[document], ends[document]
+    start = np.maximum(begin, queries + 1 - window)
+    return start, np.maximum(queries + 1, np.minimum(begin + prefix, end))
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    return int(value)
+
+
+def _array(values: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise UsageError("these rows differ in length. Give one list, or a matrix.") from None
+
+
+def _lengths(documents: ArrayLike) -> Ints:
+    lengths = _array(documents)
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iuf":
+        raise UsageError("documents must be one list of lengths in tokens, such as [4096, 300].")
+    fit = (lengths >= 0) & (lengths <= 2**53) & (lengths == np.floor(lengths))
+    if not fit.all():
+        index = int(np.argmin(fit))
+        raise UsageError(f"document {index} has {lengths[index]} tokens, which is not a length.")
+    if not lengths.any():
+        raise UsageError("the documents hold no tokens. Give their lengths, such as [4096, 300].")
+    return lengths[lengths > 0].astype(np.int64)
+
+
+def _within_limit(blocks: int) -> int:
+    if blocks > MAX_BLOCKS:
+        raise UsageError(
+            f"this sequence has {blocks:,} blocks, and the limit is {MAX_BLOCKS:,}. "
+            "Use larger blocks, or a shorter sequence."
+        )
+    return blocks

@@ -1,0 +1,133 @@
+"""What to count and run."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from rackbook import files
+from rackbook.context_parallel.limits import MAX_BATCHES, MAX_BLOCKS, MAX_RANKS
+from rackbook.context_parallel.readers import read_blocks, read_lengths
+from rackbook.errors import UsageError
+from rackbook.spec import FieldError, Files, between, choose, convert, convert_fields, split
+from rackbook.units import parse_size
+
+if TYPE_CHECKING:
+    from rackbook.context_parallel.masks import Mask
+
+PLANS = ("contiguous", "head_tail", "document_head_tail", "striped", "ptrr", "balanced")
+BASELINE = "head_tail"
+DISTRIBUTIONS = ("lognormal", "exponential", "uniform", "pareto")
+DEFAULT_TOKENS = 8192
+DEFAULT_BATCHES = 16
+
+
+def _tokens(value: Any) -> int:
+    try:
+        return parse_size(value)
+    except UsageError:
+        raise UsageError(f"{value!r} is not a number of tokens, such as 300, 8K or 1M.") from None
+
+
+def _documents(value: Any) -> Any:
+    """A distribution's name, lengths, or the files that hold them."""
+    if not isinstance(value, os.PathLike) and not os.path.lexists(str(value)):
+        items = split(value)
+        if all(re.fullmatch(r"[-+\d._ ]+[kKmM]?", str(item)) for item in items):
+            if not items:
+                raise UsageError("give at least one length, such as 4096,300.")
+            return tuple(map(_tokens, items))
+        if isinstance(value, str) and value.strip().replace("-", "").isalpha():
+            return choose(value, {name: name for name in DISTRIBUTIONS})
+    return convert(value, Files)
+
+
+def _plans(value: Any) -> tuple[str, ...]:
+    spellings = {name: (name,) for name in PLANS} | {"all": PLANS}
+    names: list[str] = []
+    for item in map(str, split(value)):
+        source, colon, _ = item.rpartition(":")
+        if source.endswith(".py") and not Path(source).expanduser().is_file():
+            raise UsageError(f"no file found at {source!r}, looking from {Path.cwd()}.")
+        names += [item] if colon else choose(item, spellings)
+    return tuple(dict.fromkeys(names if BASELINE in names else [BASELINE, *names]))
+
+
+def _dtype(value: Any) -> str:
+    spellings = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+    own = {name: name for name in ("auto", *spellings.values())}
+    return choose(str(value).removeprefix("torch."), own | spellings)
+
+
+Tokens = Annotated[int, _tokens]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """Plans on a kind of mask. The notebook's parameters cell explains each field."""
+
+    mask: Literal["documents", "causal", "sliding_window", "prefix_lm"] = "documents"
+    tokens: Tokens | None = None
+    documents: Annotated[Any, _documents] | None = None
+    mean_length: Tokens = 2048
+    batches: Annotated[int, between(1, MAX_BATCHES)] | None = None
+    window: Tokens = 1024
+    prefix: Tokens = 1024
+    block_mask: Files | None = None
+    block: Annotated[int, between(1, 1 << 20)] = 128
+    ranks: Annotated[int, between(1, MAX_RANKS)] = 4
+    plans: Annotated[tuple[str, ...], _plans] = PLANS
+    timing: Literal["auto", "always", "never"] = "auto"
+    batch_size: Annotated[int, between(1, 4096)] = 1
+    heads: Annotated[int, between(1, 1024)] = 1
+    head_dim: Annotated[int, between(16, 512)] = 64
+    dtype: Annotated[str, _dtype] = "auto"
+    iterations: Annotated[int, between(1, 10_000)] = 4
+    seed: Annotated[int, between(0, 2**32 - 1)] = 0
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+        if self.documents and (self.block_mask or self.mask == "causal"):
+            other = "block_mask" if self.block_mask else "mask=causal"
+            raise FieldError("documents", f"{other} has no documents. Leave one of them out.")
+        if self.block_mask and self.mask != "documents":
+            raise FieldError("mask", "block_mask is the whole mask. Leave one of them out.")
+        try:
+            sizes = [mask.tokens for mask in self.given_masks] or list(map(sum, self.given_lengths))
+        except UsageError as error:
+            raise FieldError("block_mask" if self.block_mask else "documents", error) from None
+        longest = (not self.block_mask and self.tokens) or max(sizes, default=DEFAULT_TOKENS)
+        if -(-longest // (self.block * self.ranks)) * self.ranks > MAX_BLOCKS:
+            raise FieldError(
+                "tokens",
+                f"a sequence of {longest:,} tokens has over {MAX_BLOCKS:,} blocks, which is the "
+                "limit. Set tokens to pack shorter ones, or raise block.",
+            )
+        held = -(-sum(sizes) // self.tokens) if self.tokens and not self.block_mask else len(sizes)
+        if held > MAX_BATCHES and not self.batches:
+            raise FieldError("batches", f"these files fill {held:,}. Set up to {MAX_BATCHES:,}.")
+
+    @cached_property
+    def given_lengths(self) -> list[list[int]]:
+        """The user's own batches of documents, if there are any."""
+        if not isinstance(self.documents, tuple):
+            return []
+        if isinstance(self.documents[0], int):
+            return [list(self.documents)]
+        return [batch for path in files.find(self.documents) for batch in read_lengths(path)]
+
+    @cached_property
+    def given_masks(self) -> list["Mask"]:
+        """The user's own block masks, one a file."""
+        masks = []
+        for path in files.find(self.block_mask or ()):
+            from rackbook.context_parallel.masks import Mask  # numpy is slow to import
+
+            matrix = read_blocks(path)
+            try:
+                masks.append(Mask.from_blocks(matrix, self.block))
+            except UsageError as error:
+                raise UsageError(f"{path}: {error}") from None
+        return masks

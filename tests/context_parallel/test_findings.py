@@ -1,0 +1,151 @@
+"""Tables, findings and figures: from real counts, and from times that the test makes up."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from rackbook import context_parallel as cp
+from rackbook.context_parallel.measuring import Timings, by_share
+from rackbook.errors import UsageError
+
+COUNTS = cp.count(cp.Study(documents="6000,1000,1192"))
+
+
+def found(counts, timings=None):
+    return {finding.code: finding for finding in cp.explain(counts, timings)}
+
+
+def samples(launches=3, slow_rank=1.0, host_share=0.1):
+    """A block takes 100 µs, and every second iteration is disturbed."""
+    rows = [
+        {"launch": launch, "plan": name, "share": share, "rank": share, "host": f"node{share}"}
+        | {"time_us": work * 100 * noise * (1 + launch / 500) * (slow_rank if share == 2 else 1)}
+        for launch in range(launches)
+        for noise in (1, 3)
+        for name, made in COUNTS.plans.items()
+        for share, work in enumerate(made.work)
+    ]
+    table = pd.DataFrame(rows).assign(gather_us=2000.0, complete=True)
+    return table.assign(host_us=table["time_us"] * host_share)
+
+
+def timings(rows, **changes):
+    usual = {"errors": dict.fromkeys(COUNTS.plans, 0.004), "processes": 4}
+    usual |= {"device": "cuda", "hardware": "NVIDIA X1", "dtype": "bfloat16"}
+    return Timings(by_share(rows, COUNTS), **usual | changes)
+
+
+def test_the_finding_names_the_plan_to_use_and_its_gain_over_head_tail():
+    gain = COUNTS.plans["head_tail"].work.max() / COUNTS.plans["balanced"].work.max()
+    assert list(found(COUNTS)) == ["best-plan"]
+    assert found(COUNTS)["best-plan"].text.startswith("Use balanced for packed documents, 8,192")
+    assert f"{gain:.2f} × as fast as head_tail's" in found(COUNTS)["best-plan"].text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "advice"),
+    [
+        ({"mask": "causal"}, "Keep head_tail"),
+        ({"documents": "2K,2K,2K,2K"}, "Use contiguous"),
+        ({"documents": "6000,1000,1192", "plans": "striped,ptrr"}, "Use ptrr"),
+        ({"ranks": 1}, "Keep head_tail"),
+    ],
+)
+def test_our_own_plan_is_not_advised_where_a_simpler_one_is_as_good(parameters, advice):
+    assert found(cp.count(cp.Study(**parameters)))["best-plan"].text.startswith(advice)
+
+
+def test_padding_and_too_few_blocks_are_reported():
+    little = found(cp.count(cp.Study(documents="8000")))
+    assert "padded from 8,000 to 8,192 tokens" in little["padded"].text
+    much = found(cp.count(cp.Study(documents="1000", ranks=16)))
+    assert (little["padded"].level, much["padded"].level) == ("info", "warning")
+    assert "with 1 block of queries a rank" in much["coarse-blocks"].text
+
+
+def test_own_plans_come_from_a_file_or_a_cell_and_never_replace_ours():
+    Path("mine.py").write_text(
+        "def striped(mask, ranks):\n    assert ranks == 4\n"
+        "    return [block // 2 % 4 for block in range(mask.blocks)]\n"
+    )
+
+    def backwards(mask, ranks):
+        return np.arange(mask.blocks)[::-1] % ranks
+
+    counts = cp.count(cp.Study(plans="mine.py:striped,striped", batches=2), backwards)
+    assert list(counts.summary["plan"]) == ["head_tail", "own_striped", "striped", "backwards"]
+    assert list(counts.scaling.query("plan == 'own_striped'")["ranks"]) == [4]
+    with pytest.raises(UsageError, match="the plan own_striped failed on 2 ranks: Assertion"):
+        cp.count(cp.Study(plans="mine.py:striped", ranks=2))
+    with pytest.raises(UsageError, match="Did you mean 'striped'"):
+        cp.count(cp.Study(plans="mine.py:stripes"))
+
+
+def test_the_typical_batch_is_the_middle_one_by_head_tail():
+    counts = cp.count(cp.Study(batches=5))
+    usual = counts.batches.query("plan == 'head_tail'")["imbalance"]
+    assert counts.plans["head_tail"].imbalance == usual.median() == usual.iloc[counts.typical]
+
+
+def test_times_in_step_with_the_counts_bear_the_prediction_out():
+    measured = timings(samples())
+    first = measured.launches.query("launch == 0").set_index("plan")
+    for name, made in COUNTS.plans.items():
+        assert first["attention_ms"][name] == pytest.approx(made.work.max() / 10)
+        assert first["measured_imbalance"][name] == pytest.approx(made.imbalance)
+    findings = found(COUNTS, measured)
+    assert list(findings) == ["best-plan", "measured-time", "as-predicted"]
+    assert "inconclusive" not in findings["measured-time"].text
+    assert "takes 2.00 ms more" in findings["measured-time"].text
+
+
+def test_one_launch_gives_no_verdict():
+    assert "inconclusive" in found(COUNTS, timings(samples(launches=1)))["measured-time"].text
+
+
+@pytest.mark.parametrize(
+    ("host_share", "cause"), [(0.1, "slow or busy"), (1, "waited for the host")]
+)
+def test_a_slow_rank_is_named_where_times_leave_the_prediction(host_share, cause):
+    finding = found(COUNTS, timings(samples(slow_rank=1.5, host_share=host_share)))[
+        "off-prediction"
+    ]
+    assert "rank 2 on node2 is the slowest" in finding.text
+    assert cause in finding.text
+
+
+def test_a_wrong_result_is_a_problem_and_its_times_are_left_out():
+    measured = timings(samples(), errors={"balanced": 1.4, "head_tail": 0.004})
+    findings = found(COUNTS, measured)
+    assert (findings["wrong-output"].level, findings["wrong-output"].subjects) == (
+        "problem",
+        ["balanced"],
+    )
+    assert "measured-time" not in findings
+    assert "WRONG" in repr(cp.highlights(measured))
+    assert "balanced" not in set(
+        cp.metrics(COUNTS, measured).query("unit == 'ms' and launch > 0")["case"]
+    )
+
+
+def test_a_plan_that_lacks_a_rank_has_no_time_and_a_broken_launch_no_verdict():
+    rows = samples(launches=1).assign(complete=False)
+    measured = timings(rows[(rows["plan"] != "ptrr") | (rows["share"] != 1)])
+    assert set(COUNTS.plans) - set(measured.launches["plan"]) == {"ptrr"}
+    assert list(found(COUNTS, measured)) == ["best-plan"]
+    assert "some incomplete" in cp.plot_timing(COUNTS, measured).alt
+    nothing = replace(measured, shares=by_share(rows[:0], COUNTS))
+    assert list(found(COUNTS, nothing)) == ["best-plan"]
+    assert "Nothing was timed" in repr(cp.plot_timing(COUNTS, nothing))
+
+
+def test_a_large_mask_is_drawn_small_and_still_shows_a_striped_plans_ranks():
+    counts = cp.count(cp.Study(mask="causal", tokens="128K", plans="striped"))
+    figure = cp.plot_masks(counts)
+    picture = figure.axes[1].images[0].get_array()
+    assert picture.shape[:2] == (256, 256)
+    assert len(np.unique(picture[:, 0], axis=0)) == 4
+    assert "One row in 4" in figure.alt
