@@ -1,0 +1,65 @@
+"""notebooks/context_parallel.ipynb, with its attention run and with it only counted."""
+
+import re
+import sys
+
+import rackbook
+from rackbook.context_parallel.spec import PLANS
+from support import ROOT
+
+NOTEBOOK = ROOT / "notebooks" / "context_parallel.ipynb"
+
+
+def test_four_ranks_share_one_compile_and_their_output_is_the_unsharded_one(tmp_path, cli):
+    values = ["-p", "launches=1", "-p", "iterations=1", "-p", "device=cpu"]
+    command = cli("run", "context_parallel", *values, "--out", "o").finish(0, timeout=400)
+    command.assert_nothing_is_left()
+    result = rackbook.load(tmp_path / "o/context_parallel")
+    samples, launches = result.tables["samples"], result.tables["launches"]
+    assert set(samples["rank"]) == {0, 1, 2, 3}
+    assert samples.query("rank > 0")["compiles"].sum() == 0
+    assert samples["in_turn"].any() == (result.environment["nodes"][0]["cores"] < 4)
+    assert tuple(launches["plan"]) == PLANS
+    assert (launches["error"] < 1e-4).all()
+    assert (launches[["attention_ms", "gather_ms"]] > 0).all(axis=None)
+    assert {"best-plan", "measured-time", "cpu"} <= {finding.code for finding in result.findings}
+    assert len(result.tables["metrics"].query("x.isna()")) == 6 * len(PLANS)
+    assert result.folder.report.read_text().count("data:image/png") == 5
+    kept = {path.name for path in result.folder.path.iterdir()}
+    assert kept == {"notebook.ipynb", "report.html", "result.json", "tables", "logs"}
+
+
+def test_with_no_compiler_it_counts_and_says_why_it_ran_nothing(tmp_path, spawn):
+    (tmp_path / "lengths.txt").write_text("3000 500 70\n9000\n")
+    values = {"documents": "lengths.txt", "plans": "balanced", "env": "CXX=absent++"}
+    values |= {"ranks_per_node": "1", "launches": "1", "device": "cpu"}
+    arguments = [word for name, value in values.items() for word in ("-p", name, value)]
+    spawn(sys.executable, "-m", "papermill", NOTEBOOK, "out.ipynb", *arguments).finish(0)
+    result = rackbook.load(next(tmp_path.glob("outputs/*/context_parallel")))
+    findings = {finding.code: finding.text for finding in result.findings}
+    assert "needs a C++ compiler, and absent++ does not run" in findings["count-only"]
+    assert "2 of the 2 batches are padded" in findings["padded"]
+    assert (result.status, list(result.tables["batches"]["tokens"])) == (
+        "passed",
+        [3570] * 2 + [9000] * 2,
+    )
+    assert "attention_ms" not in set(result.tables["metrics"]["metric"])
+
+
+def test_the_full_preset_is_the_size_of_attention_gyms_test_bed(cli):
+    shown = cli("run", "context_parallel", "--preset", "full", "--dry-run").finish(0).output
+    for name, value in {
+        "batch_size": 16,
+        "heads": 16,
+        "tokens": 8192,
+        "head_dim": 64,
+        "ranks": 4,
+    }.items():
+        assert re.search(rf"\b{name}\W+{value}\b", shown)
+
+
+def test_the_python_of_the_docs_runs():
+    page = (ROOT / "docs" / "context_parallel.md").read_text()
+    scope = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), scope)
+    assert scope["chosen"].imbalance < scope["mine"].imbalance
