@@ -83,8 +83,9 @@ for noise in (0.03, 0.1):
         tally["their find"] += cases[0][1][0] / cases[0][0][0] > 1.05
         tally["their alarms"] += sum(map(threshold, cases[1:]))
     print(
-        f"simulated, {noise:.0%} noise, {TRIALS} trials: the slow case is worse in {tally['worse']}, "
-        f"inconclusive in {tally['inconclusive']} and same in {tally['same']}; a false alarm in "
-        f"{tally['alarm']}.\n  The threshold finds it in {tally['their find']}, among "
+        f"simulated, {noise:.0%} noise, {TRIALS} trials: the slow case is worse in "
+        f"{tally['worse']}, inconclusive in {tally['inconclusive']} and same in {tally['same']}; "
+        f"a false alarm in {tally['alarm']}.\n"
+        f"  The threshold finds it in {tally['their find']}, among "
         f"{tally['their alarms'] / TRIALS:.0f} false alarms a trial."
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, geometric_mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -14,6 +14,10 @@ from rackbook.change.differences import Difference, differences
 from rackbook.change.sides import Match, Sides
 from rackbook.record.result import Result
 from rackbook.record.tables import METRICS, per_launch
+from rackbook.report import environment
+
+if TYPE_CHECKING:
+    from rackbook.run import Run
 
 SIDES = ("before", "after")
 KEYS = ["notebook", "case", "x", "subject", "metric", "unit", "better"]
@@ -97,6 +101,15 @@ def _middle(values: list[float]) -> float:
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
-def compare_runs(sides: Sides) -> Change:
+def compare_runs(sides: Sides, run: "Run | None" = None) -> Change:
+    """The change from one side to the other. A run's report then says what they were."""
     matches, only_before, only_after = sides.match()
+    if run:
+        first = (
+            environment.where(result.environment)
+            for result in (matches[0].before, matches[0].after)
+        )
+        named = zip(SIDES, (sides.before, sides.after), first, strict=True)
+        texts = (f"{side}: {path}" + f" ({where})" * bool(where) for side, path, where in named)
+        run.environment["imported"] = " · ".join(texts)
     return Change(matches, sides.tolerance, only_before, only_after)

@@ -32,7 +32,8 @@ def plot_ratios(change: Change) -> Figure | Note:
     rows = every = change.cases[change.cases["ratio"].between(0, np.inf, "neither")]
     if rows.empty:
         return Note("No case has a ratio.")
-    title = f"{change.names[1]} over {change.names[0]}, with 95% intervals{_hardware(change)}"
+    title = f"{change.names[1]} over {change.names[0]}{_hardware(change)}, with 95% intervals and "
+    title += f"the tolerance of {change.tolerance:.0%}"
     if len(rows) > _MOST_ROWS:
         best = min(_MOST_ROWS // 3, rows["verdict"].isin(["better"]).sum())
         rows = rows.iloc[[*range(_MOST_ROWS - best), *range(-best, 0)]]
@@ -45,9 +46,11 @@ def plot_ratios(change: Change) -> Figure | Note:
             legend.style(verdict, **_STYLES[verdict], markersize=6)
         for place, row in enumerate(rows.itertuples()):
             style = legend.style(row.verdict)
+            power = 1 if row.better == "higher" else -1
             if np.isfinite(row.high):
-                axes.hlines(place, max(row.low, 1 / edge), row.high, color=style["color"])
-            axes.plot(row.ratio, place, **style)
+                ends = np.clip([row.low, row.high], 1 / edge, edge) ** power
+                axes.hlines(place, *ends, color=style["color"])
+            axes.plot(row.ratio**power, place, **style)
         names = [f"{name_of(change, row)}: {row.metric}" for row in rows.itertuples()]
         axes.set_yticks(range(len(rows)), [figures.shorten(name, 64) for name in names])
         axes.axvspan(1 / (1 + change.tolerance), 1 + change.tolerance, color="0.9", zorder=0)
@@ -55,7 +58,7 @@ def plot_ratios(change: Change) -> Figure | Note:
         axes.set_xticks([float(f"{tick:.2g}") for tick in np.geomspace(1 / edge, edge, 9)[1:-1]])
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g} ×"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.set_xlabel(f"ratio; the band is the tolerance of {change.tolerance:.0%}")
+        axes.set_xlabel("← worse      ratio, inverted where lower is better      better →")
         legend.draw()
     return figure
 
@@ -91,6 +94,9 @@ def plot_curves(change: Change) -> Figure | Note:
             else:
                 axes.set_ylim(bottom=min(0, own["value"].min()))
             axes.set_title(figures.shorten(name_of(change, row), 32))
-            axes.set(xlabel="x", ylabel=figures.shorten(f"{row.metric} ({row.unit})", 30))
+            axes.set(
+                xlabel="x: its size or load",
+                ylabel=figures.shorten(f"{row.metric} ({row.unit})", 30),
+            )
         legend.draw()
     return figure

@@ -22,10 +22,8 @@ def where(environment: dict[str, Any]) -> str:
     if not (hosts := [node["host"] for node in environment.get("nodes", [])]):
         return str(environment.get("imported", ""))
     place = hosts[0] if len(hosts) == 1 else f"{count(len(hosts), 'node')} ({listing(hosts, 4)})"
-    parts = [
-        f"{count(len(environment.get('ranks', [])), 'rank')} on {place}",
-        hardware(environment),
-    ]
+    ranks = len(environment.get("ranks", []))
+    parts = [f"{count(ranks, 'rank')} on {place}" if ranks else place, hardware(environment)]
     if job := environment.get("slurm_job"):
         parts.append(f"Slurm job {job}")
     return " · ".join(filter(None, parts))

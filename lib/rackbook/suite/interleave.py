@@ -52,7 +52,9 @@ def _merge(merged: Result, parts: list[Result], mark: dict[str, str]) -> None:
     known = {(found.code, str(found.subjects)) for found in merged.findings}
     merged.add(
         *(
-            replace(found, text=f"In launch {len(parts)}: {found.text}")
+            found
+            if found.level == "info"
+            else replace(found, text=f"Launch {len(parts)}: {found.text}")
             for found in parts[-1].findings
             # What one launch says of its figures, the merged metrics say better.
             if (found.level != "info" or found.code.startswith("noise-"))
