@@ -18,6 +18,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Side by side, a file's tests share their fixtures, and Slurm's share one cluster."""
+    for item in items:
+        on_slurm = item.get_closest_marker("slurm")
+        item.add_marker(
+            pytest.mark.xdist_group(
+                "slurm" if on_slurm else f"{item.path.parent.name}.{item.path.stem}"
+            )
+        )
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     """Each test works in its own folder, away from the developer's settings and allocation."""

@@ -1,12 +1,17 @@
 """What the docs show works."""
 
+import json
 import os
 import re
 import sys
 from pathlib import Path
 
 import rackbook
-from support import ROOT, write_notebook
+from rackbook.report.headlines import standing_out
+from rackbook.suite.workspace import TEMPLATE
+from support import ROOT, write_result
+
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 def blocks(page, language):
@@ -17,17 +22,27 @@ def test_the_commands_and_the_example_of_loading_their_result(tmp_path, spawn):
     for name in ("examples", "notebooks"):
         (tmp_path / name).symlink_to(ROOT / name)
     script = "".join(blocks("running.md", "sh")[:1] + blocks("collectives.md", "sh"))
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    spawn("sh", "-ec", script, env=path).finish(0)
+    spawn("sh", "-ec", script, env=ON_PATH).finish(0)
     (loading,) = blocks("run-folder.md", "python")
     assert "1048576" in spawn(sys.executable, "-c", loading).finish(0).output
 
 
-def test_the_notebook_of_ones_own(tmp_path, cli):
-    write_notebook(tmp_path / "matmul.ipynb", *blocks("architecture.md", "python"))
-    cli("run", "matmul.ipynb", "--out", "o").finish(0)
-    metrics = rackbook.load(tmp_path / "o/matmul").tables["metrics"]
-    assert (set(metrics["launch"]), (metrics["value"] > 0).all()) == ({0, 1, 2}, True)
+def test_the_benchmark_of_ones_own_is_the_short_template_and_finds_a_slow_subject(tmp_path, spawn):
+    cells = json.loads(TEMPLATE.read_text())["cells"]
+    code = ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
+    assert blocks("your-own-benchmark.md", "python") == code
+    assert "".join(code).count("\n") < 40
+    spawn("sh", "-ec", *blocks("your-own-benchmark.md", "sh"), env=ON_PATH).finish(0)
+
+    metrics = rackbook.load(tmp_path / "outputs/matmul/matmul").tables["metrics"]
+    assert set(metrics["launch"]) == {0, 1, 2}
+    nodes, last = [], metrics["subject"].iloc[-1]
+    for node in ("a", "b", "c"):  # the same table from three nodes, with known rates
+        slow = (metrics["subject"] == last) & (node == "b")
+        nodes.append(write_result(node, metrics.assign(value=700 - 200 * slow.astype(int))))
+        nodes[-1].point = {"node": node}
+    (found,) = standing_out(nodes)
+    assert found.text.startswith(f"b {last} stands out")
 
 
 def test_links_lead_somewhere():

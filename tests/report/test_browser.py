@@ -1,12 +1,10 @@
 """Reports and JupyterLab in a real Chromium."""
 
 import json
-import os
-import secrets
+import re
 import shutil
-import socket
-import sys
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -73,32 +71,36 @@ Table(pd.DataFrame({"time": [format_time(2**power) for power in range(3, 23)]}))
 
 
 def test_run_all_in_jupyterlab_shows_progress_and_works_twice_after_an_interrupt(
-    tmp_path, spawn, page
+    tmp_path, cli, page
 ):
     notebook = json.loads(COLLECTIVES.read_text())
     parameters = next(cell for cell in notebook["cells"] if cell["id"] == "parameters")
     parameters["source"].append('\ncollectives = "all_reduce"\nlaunches = 2\ndevice = "cpu"')
     (tmp_path / "c.ipynb").write_text(json.dumps(notebook))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, token = listener.getsockname()[1], secrets.token_hex()
-    server = spawn(
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", f"--port={port}"),
-        *(
-            "--LabApp.expose_app_in_browser=True",
-            "--LabApp.news_url=",
-            "--LabApp.extension_manager=readonly",
-        ),
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        *["--allow-root"] * (os.geteuid() == 0),
-        env={"JUPYTER_TOKEN": token, "HOME": str(tmp_path)},
+    elsewhere = tmp_path / ".local/share/jupyter/kernels/python3/kernel.json"
+    elsewhere.parent.mkdir(parents=True)
+    elsewhere.write_text('{"argv": ["false"], "display_name": "another", "language": "python"}')
+    server = cli("lab", env={"HOME": str(tmp_path), "SSH_CONNECTION": "set"})
+    address = wait_until(
+        lambda: re.search(r"Open (http://127.0.0.1:(\d+)/lab)(\S+)\n", server.output)
     )
-    wait_until(lambda: "is running at" in server.output)
+    assert f"ssh -N -L {address[2]}:127.0.0.1:{address[2]} " in server.output
+    wait_until(
+        lambda: [
+            c for c in psutil.Process(server.process.pid).net_connections() if c.status == "LISTEN"
+        ]
+    )
+    assert page.request.get(f"http://127.0.0.1:{address[2]}/api/contents").status == 403
     page.set_viewport_size({"width": 1280, "height": 6000})
-    page.goto(f"http://127.0.0.1:{port}/lab/tree/c.ipynb?token={token}")
-    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.isReady")
+    page.goto(f"{address[1]}/tree/c.ipynb{address[3]}")
+    expect(page.get_by_text("rackbook | Idle")).to_be_visible(timeout=90_000)
+
+    def choose(menu, item):
+        page.get_by_role("menuitem", name=menu, exact=True).click()
+        page.locator(".lm-Menu").get_by_text(item, exact=True).click()
 
     def run_all():
-        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        choose("Run", "Run All Cells")
 
     def statuses():
         results = map(
@@ -108,7 +110,7 @@ def test_run_all_in_jupyterlab_shows_progress_and_works_twice_after_an_interrupt
 
     run_all()
     expect(page.get_by_text("left, launch 1 of 2, all_reduce at")).to_be_visible(timeout=60_000)
-    page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
+    choose("Kernel", "Interrupt Kernel")
     wait_until(lambda: statuses() == ["interrupted"])
     assert not [process for process in server.survivors() if "RANK" in process.environ()]
     for times in (1, 2):

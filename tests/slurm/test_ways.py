@@ -10,7 +10,15 @@ import psutil
 import pytest
 
 import rackbook
-from support import ENDLESS, ROOT, rank_pids, wait_until, write_benchmark, write_notebook
+from support import (
+    ENDLESS,
+    ROOT,
+    rank_pids,
+    wait_until,
+    write_benchmark,
+    write_notebook,
+    write_timer,
+)
 
 pytestmark = pytest.mark.slurm
 
@@ -124,7 +132,7 @@ def test_a_node_whose_port_is_down_or_slow_is_named(tmp_path, cluster):
     (tmp_path / "rackbook.toml").write_text(f"prefix = {prefix}\npython = '{sys.executable}'")
     write_benchmark(tmp_path / "own.ipynb", WHO)
     cluster.cli("run", "own", "--slurm", "--nodes", "4", "--wait", "--out", "o").finish(3)
-    down, slow = rackbook.load(tmp_path / "o/own").findings
+    down, slow = (f for f in rackbook.load(tmp_path / "o/own").findings if f.level == "problem")
     assert (down.subjects, "mlx5_0:1 is down" in down.text) == (["node2"], True)
     assert (slow.subjects, "mlx5_0:1 is at 100 Gbit/s" in slow.text) == (["node4"], True)
     alone = cluster.cli("run", "own", "--slurm", "--nodes", "4", "--each-node", "--wait").finish(3)
@@ -209,6 +217,19 @@ def test_a_sweep_over_nodes_submits_a_job_a_point_and_draws_the_scaling(tmp_path
     assert [len(environment["nodes"]) for environment in found] == [1, 2]
     assert found[0]["slurm_job"] != found[1]["slurm_job"]
     assert 'alt="own against nodes (CPU, not GPU)' in (tmp_path / "o/index.html").read_text()
+
+
+def test_a_rerun_submits_the_same_job_and_its_points_take_turns_in_it(tmp_path, cluster):
+    write_timer(tmp_path / "timer.ipynb")
+    job = ["--slurm", "--sbatch=--comment=kept", "--interleave", "--expect", "time < 1.5"]
+    cluster.cli(
+        "run", "timer", "--sweep", "level=1,2", "-plaunches=1", *job, "--wait", "--out", "o"
+    ).finish(3)
+    cluster.cli("rerun", "o", "--wait", "--junit", "j.xml", "--out", "again").finish(3)
+    assert "--comment=kept" in (tmp_path / "again/slurm/job-1.sbatch").read_text()
+    points = [rackbook.load(tmp_path / f"again/timer-level={level}") for level in (1, 2)]
+    assert len({point.environment["slurm_job"] for point in points}) == 1
+    assert (tmp_path / "j.xml").read_text().count("<failure") == 1
 
 
 def test_each_node_runs_by_itself_and_the_one_that_stands_out_is_named(tmp_path, cluster):

@@ -16,6 +16,7 @@ from rackbook.suite.catalog import Notebook
 from rackbook.suite.plan import Plan
 
 _COLOURS = {"passed": "green", "failed": "red", "problem": "red", "info": "blue"}
+_COLOURS |= {"ok": "green", "broken": "red"}
 
 
 def line(text: str = "") -> None:
@@ -67,6 +68,10 @@ def notebook(shown: Notebook) -> None:
         changes = " ".join(f"{key}={label(key, value)}" for key, value in values.items())
         _paragraph(f"  preset {name}: ", changes or "the defaults above")
     line()
+
+
+def check(name: str, state: str, text: str) -> None:
+    _paragraph(f"{state:<7} {name:<14} ", text, _COLOURS.get(state, "yellow"))
 
 
 def differences(found: Sequence[Difference]) -> None:

@@ -1,0 +1,127 @@
+"""What this machine has and lacks, each with its remedy."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from rackbook.errors import Error
+from rackbook.launch import health, site
+from rackbook.launch.cluster import Cluster
+from rackbook.launch.job import Job
+from rackbook.prose import count, listing
+from rackbook.record.folder import Folder
+from rackbook.record.provenance import driver, output_of
+from rackbook.record.result import Result
+
+_SHARED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "weka", "panfs", "cifs", "smb", "dvs", "fuse")
+
+
+class Check(NamedTuple):
+    name: str
+    state: str  # `ok`; `absent`, which some notebooks can do without; or `broken`
+    text: str
+
+
+def examine() -> Iterator[Check]:
+    yield from _node()
+    yield _slurm()
+    yield _folder(Path("outputs"))
+    yield _program(
+        "nsys",
+        "nsys",
+        "nsight reads .sqlite files and PyTorch traces only. Load or install Nsight Systems.",
+    )
+    yield _program(
+        "compiler",
+        os.environ.get("CXX") or "g++",
+        "context_parallel counts, and runs no attention. Install g++, or set CXX.",
+    )
+    yield _module("TorchRec", "torchrec", "qebc is skipped. Run: rackbook install qebc")
+    yield _module(
+        "model server",
+        "transformers",
+        "serving needs a url. For its small model: pip install 'transformers[serving]' requests",
+    )
+
+
+def _node() -> Iterator[Check]:
+    """By the same probe that comes before every measurement."""
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Result(Folder(Path(scratch)), "doctor", environment=driver())
+        result.folder.create()
+        try:
+            Cluster(Job(launcher="local"), result)
+        except Error as error:
+            yield Check("ranks", "broken", str(error).partition(" Its log:")[0])
+    for node in result.environment.get("nodes", []):
+        versions = node["versions"]
+        if not versions["torch"]:
+            yield Check("torch", "broken", "the ranks' Python has none. Run: pip install torch")
+            return
+        yield Check("torch", "ok", f"{versions['torch']}, on Python {versions['python']}")
+        faults = [*health.silent_gpus([node], 0), *health.weak_nvlinks([node])]
+        yield from (Check("GPUs", "broken", fault.text) for fault in faults)
+        if names := sorted({gpu["name"] for gpu in node["gpus"]}):
+            text = f"{len(node['gpus'])} × {listing(names)}, with driver {versions['driver']}"
+            yield Check("GPUs", "ok", text)
+        elif not faults:
+            text = "none here, so figures are a CPU's. From a login node, use --slurm."
+            yield Check("GPUs", "absent", text)
+        if versions["nccl"]:
+            yield Check("NCCL", "ok", f"{versions['nccl']}, for CUDA {versions['cuda']}")
+        else:
+            text = "this torch has none, so collectives use Gloo. For GPUs, install a CUDA build."
+            yield Check("NCCL", "absent", text)
+
+
+def _slurm() -> Check:
+    if not shutil.which("sbatch"):
+        return Check("Slurm", "absent", "runs stay on this machine. For more, use a login node.")
+    if not (nodes := set(output_of("sinfo", "--noheader", "--Node", "--format=%N").split())):
+        return Check("Slurm", "absent", "sinfo gets no answer here. Ask `scontrol ping` why.")
+    settings = site.find() or "none (put your partition and account in a rackbook.toml)"
+    version = output_of("sbatch", "--version").strip()
+    return Check(
+        "Slurm", "ok", f"{version}, with {count(len(nodes), 'node')}. Settings: {settings}"
+    )
+
+
+def _folder(path: Path) -> Check:
+    there = path.resolve() if path.exists() else path.resolve().parent
+    try:
+        tempfile.TemporaryFile(dir=there).close()
+    except OSError as error:
+        text = f"cannot write in {there}: {error.strerror}. Work elsewhere, or give --out."
+        return Check("folder", "broken", text)
+    mounts = [m for m in psutil.disk_partitions(all=True) if there.is_relative_to(m.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "?"
+    text = f"{path.resolve()} can be written, on {kind}"
+    if kind.startswith(_SHARED):
+        return Check("shared folder", "ok", text)
+    text += ", which looks local. For several nodes, work on a file system that they all mount."
+    return Check("shared folder", "absent", text)
+
+
+def _program(name: str, command: str, without: str) -> Check:
+    version = output_of(command, "--version").partition("\n")[0]
+    return Check(name, "ok", version) if version else Check(name, "absent", without)
+
+
+def _module(name: str, module: str, without: str) -> Check:
+    """Being installed proves little: a build for another torch fails only on import."""
+    if not find_spec(module):
+        return Check(name, "absent", without)
+    code = f"import {module}, importlib.metadata as m; print(m.version({module!r}))"
+    tried = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if tried.returncode:
+        said = tried.stderr.strip().rpartition("\n")[2][:200]
+        return Check(name, "broken", f"it fails to import ({said}), so {without}")
+    return Check(name, "ok", f"{module} {tried.stdout.split()[-1]}")
