@@ -1,0 +1,140 @@
+"""A rank's trace, reduced to the little that the report needs of it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from rackbook.nsight import steps
+from rackbook.nsight.activity import CATEGORIES, Activity
+from rackbook.nsight.names import is_communication
+from rackbook.nsight.tally import Tally
+from rackbook.nsight.trace import Events, Ints, Trace, ints
+
+# The kinds of summary, each with the unit of its values.
+KINDS = {
+    "kernels": "ns",
+    "step_kernels": "ns",  # only those within whole steps
+    "kernel_pace": "ns",  # from each launch of a kernel to its next
+    "graphs": "ns",
+    "cuda_api": "ns",
+    "memory_time": "ns",
+    "memory_size": "bytes",
+    "ranges": "ns",
+}
+_MAP_BINS, _TIMELINE_BINS, _TIMELINE_STEPS = 400, 1500, 5
+_LONGEST_SYNCS = 50  # as nsys's own rule lists
+
+
+class Strip(NamedTuple):
+    """The share of each category in equal stretches of time."""
+
+    start: int
+    end: int
+    shares: NDArray[np.float16]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digest:
+    """Its times count from the epoch."""
+
+    about: dict[str, Any]
+    claims: dict[str, int]
+    is_rank: bool
+    steps: Ints  # a row each: its start, then the CATEGORIES
+    calls: pd.DataFrame
+    syncs: list[tuple[str, int, int]]
+    whole: Strip | None
+    excerpt: Strip | None
+    samples: pd.DataFrame | None
+
+
+def _times(events: Events) -> Tally:
+    return Tally(events.label, events.name, events.duration)
+
+
+def reduce(trace: Trace, step: str | None) -> tuple[Digest, dict[str, Tally]]:
+    activity, kernels, zero = Activity(trace), trace.kernels, trace.zero_ns
+    edges, found_by, mark = steps.find(trace, activity.span, step)
+    middle = max(0, (len(edges) - 1 - _TIMELINE_STEPS) // 2)
+    communicating = kernels.named(is_communication)
+    synchronising = trace.api[trace.api.named(lambda name: "Synchronize" in name)]
+    longest = synchronising[np.argsort(-synchronising.duration)[:_LONGEST_SYNCS]]
+    split = activity.split(activity.span).sum(axis=0)
+    digest = Digest(
+        about={
+            "host": trace.host,
+            "pid": trace.pid,
+            "device": trace.device,
+            "source": trace.source,
+            "world_size": trace.world_size,
+            "steps_by": found_by,
+            "step_mark": mark,
+            "communication_kernels": int(communicating.sum()),
+            "total_ns": int(split.sum()),
+            **{f"{name}_ns": int(time) for name, time in zip(CATEGORIES, split, strict=True)},
+        },
+        claims=trace.claims,
+        is_rank=trace.is_rank,
+        steps=np.column_stack([edges[:-1] + zero, activity.split(edges)]),
+        calls=_placed(trace, activity, edges),
+        syncs=[
+            (longest.names[name], int(start + zero), int(time))
+            for name, start, time in zip(longest.name, longest.start, longest.duration, strict=True)
+        ],
+        whole=_strip(activity, activity.span, _MAP_BINS, zero),
+        excerpt=_strip(
+            activity, edges[middle : middle + _TIMELINE_STEPS + 1], _TIMELINE_BINS, zero
+        ),
+        samples=trace.samples,
+    )
+    tallies = {
+        "kernels": _times(kernels),
+        "step_kernels": _times(kernels[_step_of(kernels.start, edges) >= 0]),
+        "kernel_pace": _pace(kernels),
+        "graphs": _times(trace.graphs),
+        "cuda_api": _times(trace.api),
+        "memory_time": _times(trace.copies),
+        "memory_size": Tally(trace.copies.label, trace.copies.name, trace.copies.column("bytes")),
+        "ranges": _times(trace.ranges),
+    }
+    return digest, tallies
+
+
+def _step_of(starts: Ints, edges: Ints) -> Ints:
+    step = np.searchsorted(edges, starts, side="right") - 1
+    return np.where(step < len(edges) - 1, step, -1)
+
+
+def _pace(kernels: Events) -> Tally:
+    order = np.argsort(kernels.start, kind="stable")
+    small = kernels.name[order].astype(np.min_scalar_type(len(kernels.names)))  # sorts by radix
+    order = order[np.argsort(small, kind="stable")]
+    name, start = kernels.name[order], kernels.start[order]
+    again = name[1:] == name[:-1]
+    return Tally(kernels.label, name[1:][again], np.diff(start)[again])
+
+
+def _placed(trace: Trace, activity: Activity, edges: Ints) -> pd.DataFrame:
+    """The calls, each with its kernel's step and exposure."""
+    calls = trace.calls
+    launch, start = calls["launch"].to_numpy(), calls["kernel_start_ns"].to_numpy()
+    _, first, each = np.unique(launch, return_index=True, return_inverse=True)
+    end = start + calls["kernel_ns"].to_numpy()
+    columns = {name: calls[name].to_numpy() for name in calls if name != "device"}
+    columns |= {
+        name: own[each] for name, own in activity.exposure(start[first], end[first]).items()
+    }
+    columns["start_ns"] = columns["start_ns"] + trace.zero_ns
+    columns["kernel_start_ns"] = start + trace.zero_ns
+    return pd.DataFrame(columns | {"step": np.where(launch >= 0, _step_of(start, edges), -1)})
+
+
+def _strip(activity: Activity, span: Ints, bins: int, zero: int) -> Strip | None:
+    if len(span) < 2 or span[-1] <= span[0]:
+        return None
+    edges = span[0] + ints(np.linspace(0, span[-1] - span[0], bins + 1))
+    shares = activity.split(edges) / np.diff(edges).clip(1)[:, None]
+    return Strip(int(span[0] + zero), int(span[-1] + zero), shares.astype(np.float16))

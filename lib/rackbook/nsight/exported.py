@@ -1,0 +1,177 @@
+"""Nsight Systems' SQLite exports, of any schema from 2.9 on."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from rackbook.nsight import names, nvtx
+from rackbook.nsight.database import Database
+from rackbook.nsight.marks import RANK_VARIABLES, SIZE_VARIABLES
+from rackbook.nsight.nccl import Calls
+from rackbook.nsight.tally import Tally
+from rackbook.nsight.trace import Events, Ints, Trace, UnreadableError, by_gpu, ints
+
+KERNELS, API = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME"
+GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+COPIES, FILLS = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
+
+# CUpti_ActivityMemcpyKind from 1 on, then nsys's three for unified memory. Old schemas lack them.
+_DIRECTIONS = ("HD", "DH", "HA", "AH", "AA", "AD", "DA", "DD", "HH", "PP", "HD", "DH", "DD")
+_LAST_PLAIN, _FILL = 10, -2
+_SAMPLE_BINS = 120
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Database]:
+    with closing(Database(path)) as db:
+        if "StringIds" not in db.tables:
+            raise UnreadableError("it is a database, but not an export of Nsight Systems")
+        held = (KERNELS, GRAPHS, COPIES, FILLS, API, "GPU_METRICS")
+        if all(db.value(table, "min(rowid)") is None for table in held) and not nvtx.any_in(db):
+            raise UnreadableError("it holds no CUDA or NVTX events. Capture with -t cuda,nvtx")
+        yield db
+
+
+def _name_column(db: Database) -> str:
+    return f"coalesce({', '.join(db.existing(KERNELS, 'demangledName', 'shortName'))}, 0)"
+
+
+def kernel_times(path: Path) -> Tally:
+    """Only the kernels' names and durations, packed into one column, since each costs a scan."""
+    with _opened(path) as db:
+        ids = (db.value("StringIds", "max(id)") or 0) + 2
+        (packed,) = db.columns(KERNELS, f"(end - start) * {ids} + {_name_column(db)}")
+        duration = packed // ids
+        packed -= duration * ids
+        return Tally(db.string, packed, duration)
+
+
+def read(path: Path, source: str) -> list[Trace]:
+    with _opened(path) as db:
+        kinds = {
+            "kernels": _on_gpu(db, KERNELS, _name_column(db)),
+            "graphs": _on_gpu(db, GRAPHS, "graphId"),
+            "copies": _copies(db),
+            "api": _api(db),
+            "ranges": nvtx.ranges(db),
+        }
+        nccl, variables = Calls(db), _rank_variables(db)
+        gpus = db.rows("TARGET_INFO_GPU", "id", "name")
+        shared = Trace(
+            source=source,
+            host=db.value("TARGET_INFO_SYSTEM_ENV", "value", "name = 'Hostname'") or None,
+            gpus={index: str(name) for index, name in gpus if name},
+            zero_ns=int(db.value("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") or 0),
+            samples=_samples(db),
+        )
+    pids = {kind: pd.unique(events.column("pid")).tolist() for kind, events in kinds.items()}
+    everyone = sorted(set().union(*pids.values()))
+
+    def size(pid: int) -> int:
+        return sum(int((events.column("pid") == pid).sum()) for events in kinds.values())
+
+    working = {*pids["kernels"], *pids["graphs"], *nccl.callers}
+    ranks = sorted(working) or [max(everyone, key=size, default=0)]
+    traces: list[Trace] = []
+    for pid in dict.fromkeys([*ranks, *everyone]):
+        own = {kind: events[events.column("pid") == pid] for kind, events in kinds.items()}
+        for kind in ("kernels", "graphs"):
+            own[kind] = _with_launches(own[kind], own["api"])
+        own["api"] = replace(own["api"], more={})
+        claims = nccl.claims(pid)
+        if len(ranks) == 1:  # else they are the launcher's, which knows only its node
+            claims |= {name: variables[name] for name in RANK_VARIABLES if name in variables}
+        sizes = [variables[name] for name in SIZE_VARIABLES if name in variables and not ranks[1:]]
+        traces += by_gpu(
+            replace(
+                shared,
+                **own,  # type: ignore[arg-type]
+                pid=pid,
+                claims=claims,
+                world_size=next(iter(sizes), None),
+                is_rank=pid in ranks,
+                calls=nccl.joined(pid, own["kernels"]),
+            )
+        )
+        shared = replace(shared, samples=None)
+    return traces
+
+
+def _on_gpu(db: Database, table: str, name: str) -> Events:
+    start, end, ids, process, device, correlation = db.columns(
+        table, "start", "end", name, nvtx.pid("globalPid"), "deviceId", "correlationId"
+    )
+    label = db.string if table == KERNELS else "graph {}".format
+    more = {"pid": process, "device": device, "correlation": correlation}
+    return Events.labelled(start, end, ids, label, **more)
+
+
+def _copies(db: Database) -> Events:
+    common = ("start", "end", nvtx.pid("globalPid"), "deviceId", "bytes")
+    both = db.columns(COPIES, *common, "copyKind"), db.columns(FILLS, *common, str(_FILL))
+    start, end, process, device, size, kind = map(np.concatenate, zip(*both, strict=True))
+
+    def label(kind: int) -> str:
+        if 0 < kind <= len(_DIRECTIONS):
+            return names.copy(_DIRECTIONS[kind - 1], unified=kind > _LAST_PLAIN)
+        return names.FILL if kind == _FILL else "[CUDA memcpy Unknown]"
+
+    return Events.labelled(start, end, kind, label, pid=process, device=device, bytes=size)
+
+
+def _api(db: Database) -> Events:
+    start, end, name, thread, correlation = db.columns(
+        API, "start", "end", "nameId", "globalTid", "correlationId"
+    )
+    more = {"pid": nvtx.pids(thread), "thread": thread, "correlation": correlation}
+    return Events.labelled(start, end, name, db.string, **more)
+
+
+def _with_launches(work: Events, api: Events) -> Events:
+    """Add when and from which thread each was launched. The ids hold within one process only."""
+    launched, thread = work.start, np.full(len(work), -1)
+    if len(work) and len(api):
+        ids, wanted = api.column("correlation"), work.column("correlation")
+        order = np.argsort(ids, kind="stable")
+        call: Ints = order[np.searchsorted(ids[order], wanted).clip(max=len(ids) - 1)]
+        found = (ids[call] == wanted) & (wanted >= 0)
+        launched = np.where(found, api.start[call], launched)
+        thread = np.where(found, api.column("thread")[call], thread)
+    more = {"device": work.column("device"), "launched": launched, "thread": thread}
+    return replace(work, more=more)
+
+
+def _rank_variables(db: Database) -> dict[str, int]:
+    """All that is taken from the environment, which also holds the user's secrets."""
+    number = re.compile(rf'({"|".join(RANK_VARIABLES + SIZE_VARIABLES)})="?(\d{{1,7}})"?')
+    values = db.rows("META_DATA_CAPTURE", "value", where="name LIKE '%ENVIRONMENT_VARIABLE'")
+    matches = (number.fullmatch(str(value)) for (value,) in values)
+    return {match[1]: int(match[2]) for match in matches if match}
+
+
+def _samples(db: Database) -> pd.DataFrame | None:
+    """Each GPU's sampled metrics, summed into stretches of time."""
+    spans = db.rows("GPU_METRICS", "min(timestamp)", "max(timestamp)")
+    first, last = next(spans, (None, None))
+    if first is None:
+        return None
+    width, keys, parts = (last - first) // _SAMPLE_BINS + 1, ["type", "id", "stretch"], []
+    wanted = ("typeId", "metricId", f"(timestamp - {first}) / {width}", "CAST(value AS INTEGER)")
+    for chunk in db.chunks("GPU_METRICS", *wanted):
+        values = pd.DataFrame(dict(zip([*keys, "value"], chunk, strict=True))).groupby(keys)
+        parts.append(values["value"].agg(total="sum", samples="size", peak="max"))
+    table = pd.concat(parts).groupby(keys).agg({"total": "sum", "samples": "sum", "peak": "max"})
+    table = table.reset_index()
+    known = db.rows("TARGET_INFO_GPU_METRICS", "typeId", "metricId", "metricName")
+    titles = {(kind, index): name for kind, index, name in known}
+    pairs = zip(table["type"], table["id"], strict=True)
+    return table.assign(
+        gpu=ints(table["type"]) & 0xFF,
+        metric=[titles.get(pair, f"metric {pair[1]}") for pair in pairs],
+        time_ns=table["stretch"] * width,
+    ).drop(columns=keys)

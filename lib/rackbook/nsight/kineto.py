@@ -1,0 +1,229 @@
+"""The traces of torch.profiler. With no GPU in one, its operators stand in for kernels."""
+
+import json
+import math
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from rackbook import files
+from rackbook.nsight import names
+from rackbook.nsight.trace import CPU, Events, Trace, UnreadableError, by_gpu, calls_table, ints
+
+Event = dict[str, Any]
+
+MAX_CHARACTERS = 1 << 32
+_KINDS = {  # the categories of torch 2, then those of torch 1
+    **dict.fromkeys(["kernel"], "kernel"),
+    **dict.fromkeys(["gpu_memcpy", "gpu_memset", "memcpy", "memset"], "copy"),
+    **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime"], "api"),
+    **dict.fromkeys(["cpu_op", "operator"], "operator"),
+    **dict.fromkeys(["user_annotation"], "range"),
+}
+_ITEM_BYTES = {
+    name: size
+    for size, spellings in {
+        1: "byte char bool unsignedchar signedchar qint8 quint8",
+        2: "half bfloat16 short shortint uint16",
+        4: "float int uint32 qint32 complexhalf",
+        8: "double long longint longlong uint64 complexfloat",
+        16: "complexdouble",
+    }.items()
+    for name in spellings.split()
+}
+
+
+def read(path: Path, source: str) -> list[Trace]:
+    document = _load(path)
+    kinds: dict[str, list[Event]] = defaultdict(list)
+    for event in document.pop("traceEvents"):
+        if event.get("ph") == "X" and (kind := _KINDS.get(str(event.get("cat")).lower())):
+            start = _nanoseconds(event["ts"])
+            event |= {"start": start, "end": start + _nanoseconds(event.get("dur", 0))}
+            event["name"], event["args"] = str(event.get("name", "")), event.get("args") or {}
+            if kind == "operator" and event["name"].startswith(("ProfilerStep", "nccl:", "gloo:")):
+                kind = "range"
+            kinds[kind].append(event)
+    if not kinds:
+        raise UnreadableError("it is a trace, but holds none of torch.profiler's events")
+    for events in kinds.values():
+        events.sort(key=lambda event: (event["start"], -event["end"]))
+
+    job = document.get("distributedInfo") or {}
+    on_gpu = bool(kinds["kernel"] or kinds["copy"])
+    kernels = kinds["kernel"] if on_gpu else _stand_ins(kinds)
+    launches = {event["args"].get("correlation"): event for event in kinds["api"]}
+    launches.pop(None, None)
+    launch = [launches.get(kernel["args"].get("correlation"), kernel) for kernel in kernels]
+    calls = _nccl_calls(kernels, launch, kinds) if on_gpu else _gloo_calls(kernels, job)
+    # Some versions write a base although their times already count from the epoch.
+    since_epoch = next(events for events in kinds.values() if events)[0]["start"] > 1e18
+    trace = Trace(
+        source=source,
+        host=str(document.get("host_name") or "") or None,
+        gpus={
+            gpu.get("id"): str(gpu.get("name")) for gpu in document.get("deviceProperties") or ()
+        },
+        device="GPU" if on_gpu else CPU,
+        zero_ns=0 if since_epoch else int(document.get("baseTimeNanoseconds") or 0),
+        claims={"RANK": job["rank"]} if isinstance(job.get("rank"), int) else {},
+        world_size=job.get("world_size"),
+        kernels=_events(
+            kernels,
+            launched=[event["start"] for event in launch],
+            device=[_device(event) if on_gpu else -1 for event in kernels],
+        ),
+        copies=_events(
+            kinds["copy"],
+            _copy_name,
+            device=list(map(_device, kinds["copy"])),
+            bytes=[event["args"].get("bytes", 0) for event in kinds["copy"]],
+        ),
+        api=_events(kinds["api"]),
+        ranges=_events(kinds["range"]),
+        calls=calls_table(list(calls)),
+    )
+    return list(by_gpu(trace))
+
+
+def _load(path: Path) -> dict[str, Any]:
+    with files.open_text(path) as file:
+        text = file.read(4096)
+        if not text.lstrip().startswith(("{", "[")):
+            raise UnreadableError("it is not an nsys report, its SQLite export or a PyTorch trace")
+        text += file.read(MAX_CHARACTERS)
+        if file.read(1):
+            raise UnreadableError("it is over 4 GiB of JSON. Profile fewer steps")
+    try:
+        document = orjson.loads(text)
+    except ValueError:
+        try:  # Kineto does not escape every name, and writes NaN
+            document = json.loads(text, strict=False)
+        except ValueError as error:
+            raise UnreadableError(f"its JSON is cut short or damaged ({error})") from None
+    document = {"traceEvents": document} if isinstance(document, list) else document
+    if not isinstance(document.get("traceEvents"), list):
+        raise UnreadableError("it is JSON, but not a PyTorch trace")
+    return dict(document)
+
+
+def _nanoseconds(microseconds: float | str) -> int:
+    """In two parts, since a float has too few digits for nanoseconds since the epoch."""
+    whole, part = divmod(float(microseconds), 1)
+    return int(whole) * 1000 + round(part * 1000)
+
+
+def _events(events: list[Event], rename: Callable[[str], str] = str, **more: list[int]) -> Events:
+    seen: dict[str, int] = {}
+    ids = ints(seen.setdefault(event["name"], len(seen)) for event in events)
+    start, end = (ints(event[edge] for event in events) for edge in ("start", "end"))
+    labels, columns = list(map(rename, seen)), {key: ints(column) for key, column in more.items()}
+    return Events.labelled(start, end, ids, labels.__getitem__, **columns)
+
+
+def _device(event: Event) -> int:
+    return int(event["args"].get("device", 0))
+
+
+def _copy_name(name: str) -> str:
+    if match := re.match("Memcpy ([HDAP])to([HDAP])", name):
+        return names.copy(match[1] + match[2])
+    return names.FILL if name.startswith("Memset") else name
+
+
+def _stand_ins(kinds: dict[str, list[Event]]) -> list[Event]:
+    """Gloo's collectives and each thread's outermost operators, so that nothing counts twice."""
+    found = [event for event in kinds["range"] if event["name"].startswith("gloo:")]
+    found += [
+        event
+        for event in kinds["operator"]
+        if re.fullmatch(r"(?!_?c10d|autograd|torch::)\w+::\w+", event["name"])
+    ]
+    busy_until: dict[Any, int] = {}
+    outermost = []
+    for event in sorted(found, key=lambda event: (event["start"], -event["end"])):
+        gloo = event["name"].startswith("gloo:")
+        if gloo or event["start"] >= busy_until.get(event.get("tid"), 0):
+            busy_until[event.get("tid")] = event["end"]
+            outermost.append(event)
+    return outermost
+
+
+def _bytes(elements: Any, dtype: Any) -> int | None:
+    name = re.sub(r"c10::|\W", "", str(dtype).lower())
+    item = 1 if name.startswith(("float8", "float4")) else _ITEM_BYTES.get(name)
+    return elements * item if item and isinstance(elements, int) else None
+
+
+def _joined(index: int, kernel: Event, call: Event, collective: str) -> dict[str, Any]:
+    return {
+        "collective": collective,
+        "is_share": names.operation(collective) in ("all_gather", "gather"),
+        "start_ns": call["start"],
+        "host_ns": 0 if call is kernel else call["end"] - call["start"],
+        "launch": index,
+        "kernel_start_ns": kernel["start"],
+        "kernel_ns": kernel["end"] - kernel["start"],
+        "device": _device(kernel),
+    }
+
+
+def _around(events: list[Event]) -> Callable[[Event], Event | None]:
+    """A search for the one of `events` that holds an event, on its thread."""
+    threads = defaultdict(list)
+    for event in events:
+        threads[event.get("tid")].append(event)
+
+    def find(inner: Event) -> Event | None:
+        own = threads.get(inner.get("tid"), [])
+        at = bisect_right(own, inner["start"], key=lambda event: event["start"])
+        return own[at - 1] if at and own[at - 1]["end"] >= inner["end"] else None
+
+    return find
+
+
+def _nccl_calls(
+    kernels: list[Event], launches: list[Event], kinds: dict[str, list[Event]]
+) -> Iterator[dict[str, Any]]:
+    """Newer torch describes a call on its kernel, older around its launch, and the oldest not."""
+    described = _around([op for op in kinds["operator"] if "Collective name" in op["args"]])
+    annotated = _around([each for each in kinds["range"] if each["name"].startswith("nccl:")])
+    for index, (kernel, launch) in enumerate(zip(kernels, launches, strict=True)):
+        if names.is_communication(kernel["name"]):
+            call = described(launch) or annotated(launch) or launch
+            about = call["args"] | kernel["args"]
+            named = call["name"] if call["name"].startswith("nccl:") else None
+            collective = about.get("Collective name") or named or names.operation(kernel["name"])
+            group = about.get("Process Group Name", about.get("Process Group ID"))
+            # Groups that were split from one parent can share a name.
+            first = re.match(r"\[([1-9]\d*)", str(about.get("Process Group Ranks")))
+            elements = about.get("In msg nelems") or about.get("Out msg nelems")
+            yield _joined(index, kernel, call, str(collective)) | {
+                "communicator": None
+                if group is None
+                else f"{group}{f'@{first[1]}' if first else ''}",
+                "group_size": about.get("Group size")
+                if (about.get("Group size") or 0) > 0
+                else None,
+                "bytes": _bytes(elements, about.get("dtype")),
+            }
+
+
+def _gloo_calls(kernels: list[Event], job: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A trace does not say whose a Gloo call is, which is plain only if all groups are alike."""
+    sizes = {group.get("pg_size") for group in job.get("pg_config") or ()}
+    group_size = job.get("world_size") if sizes == {job.get("world_size")} else None
+    for index, kernel in enumerate(kernels):
+        if names.is_communication(kernel["name"]):
+            shapes, types = (kernel["args"].get(key) or [] for key in ("Input Dims", "Input type"))
+            parts = [
+                _bytes(math.prod(dims), kind) for dims, kind in zip(shapes, types, strict=False)
+            ]
+            size = sum(filter(None, parts)) if parts and None not in parts else None
+            about = {"group_size": group_size, "bytes": size}
+            yield _joined(index, kernel, kernel, kernel["name"]) | about

@@ -1,0 +1,93 @@
+"""Where a rank's training steps begin, on the GPU's timeline."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from rackbook.nsight import names
+from rackbook.nsight.trace import Events, Ints, Trace
+
+_MARK = re.compile(
+    r"(?:\w+:)?(?:profiler|global[ _]?|train(?:ing)?[ _]?)?(?:step|iter|iteration|batch)\W*_?\d*",
+    re.IGNORECASE,
+)
+_MOST_CANDIDATES = 60
+
+
+class Steps(NamedTuple):
+    edges: Ints
+    found_by: Literal["range", "kernel", "nothing"]  # with nothing, the capture is one step
+    mark: str
+
+
+def find(trace: Trace, span: Ints, wanted: str | None) -> Steps:
+    """By the ranges or the kernel named `wanted`, by the usual ranges, or by a kernel's beat."""
+    for steps in _candidates(trace, wanted) if len(span) else ():
+        if len(steps.edges) > 1:
+            return steps
+    return Steps(span, "nothing", "")
+
+
+def _candidates(trace: Trace, wanted: str | None) -> Iterator[Steps]:
+    marks = trace.ranges[
+        trace.ranges.named(lambda n: wanted in n if wanted else _MARK.fullmatch(n))
+    ]
+    if len(marks):
+        # Of an `iteration` and the optimizer's `step` inside it, the longer is meant.
+        family = Events.labelled(
+            marks.start, marks.end, marks.name, lambda at: re.sub(r"\W*\d+$", "", marks.names[at])
+        )
+        longest = int(np.bincount(family.name, family.duration).argmax())
+        yield Steps(_on_gpu(family[family.name == longest], trace), "range", family.names[longest])
+    if wanted:
+        chosen = trace.kernels.named(lambda name: wanted in name)
+        yield Steps(np.unique(trace.kernels.start[chosen]), "kernel", wanted)
+    else:
+        yield from _beats(trace)
+
+
+def _on_gpu(marks: Events, trace: Trace) -> Ints:
+    """The host runs ahead, so a step begins with the first kernel that was launched in it."""
+    marks = marks[np.argsort(marks.start, kind="stable")]
+    work = (trace.kernels, trace.graphs)
+    launched = np.concatenate([events.column("launched") for events in work])
+    start = np.concatenate([events.start for events in work])
+    end = np.concatenate([events.end for events in work])
+    order = np.argsort(launched, kind="stable")
+    launched, earliest = launched[order], np.minimum.accumulate(start[order][::-1])[::-1]
+    first = np.searchsorted(launched, marks.start)
+    used = first < np.r_[first[1:], np.searchsorted(launched, marks.end[-1])]
+    marks, edges = marks[used], earliest[first[used]]
+    # No step follows the last, so it counts only if the marks are whole steps and it is no stub.
+    period = np.diff(marks.start)
+    whole = len(period) and np.median(marks.duration[:-1] / period) > 0.8
+    if len(marks) == 1 or (whole and marks.duration[-1] > np.median(period) / 2):
+        done = end[order[: np.searchsorted(launched, marks.end[-1])]].max()
+        delay = int(np.median(edges - marks.start)) if len(period) else 0
+        edges = np.r_[edges, max(done, marks.end[-1] + delay)]
+    return np.unique(edges)
+
+
+def _beats(trace: Trace) -> Iterator[Steps]:
+    """The rarest thing that recurs throughout, with about as many kernels between each two."""
+    kernels, calls = trace.kernels, trace.calls[trace.calls["launch"] >= 0]
+    found = []
+    for events in (kernels, trace.graphs):
+        counts = np.bincount(events.name)
+        rare = [at for at in np.argsort(counts, kind="stable") if counts[at] >= 3]
+        for at in rare[:_MOST_CANDIDATES]:
+            found.append((names.short(events.names[at]), events.start[events.name == at]))
+    # Every size of a collective runs the same kernel, so these can be rarer than any kernel.
+    for (name, size), starts in calls.groupby(["collective", "bytes"])["kernel_start_ns"]:
+        found.append((f"{name} of {size:,.0f} bytes", starts.to_numpy()))
+    everything = np.sort(np.r_[kernels.start, trace.graphs.start], kind="stable")
+    for name, starts in sorted(
+        found, key=lambda each: (len(each[1]), names.is_communication(each[0]))
+    ):
+        between = np.diff(np.searchsorted(everything, edges := np.unique(starts)))
+        if len(between) >= 2 and between.sum() >= len(everything) / 2:
+            usual = np.median(between)
+            if np.mean(abs(between - usual) <= 0.1 * usual) >= 0.7:
+                yield Steps(edges, "kernel", name)
