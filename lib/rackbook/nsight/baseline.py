@@ -1,0 +1,219 @@
+"""The job's collectives, held against what a benchmark gets from the same fabric."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rackbook import files
+from rackbook.errors import UsageError
+from rackbook.nsight.activity import exposed_end
+from rackbook.nsight.names import CHUNKED, ROOTED
+from rackbook.nsight.profile import Profile
+from rackbook.prose import count
+from rackbook.record.folder import RunFolder
+from rackbook.record.result import load
+
+SAME, ASSUMED, NEAR = "same", "same ranks, nodes unknown", "same links, other size"
+
+COLUMNS = {
+    "collective": "string",
+    "group_size": "int64",
+    "nodes": "Int64",  # empty where members are missing, or their hosts unknown
+    "bytes": "int64",  # as nccl-tests counts them
+    "calls": "int64",
+    "complete": "bool",  # else the transfer may hold waiting, and the bandwidth is a floor
+    "transfer_us": "float64",
+    "busbw_gb_s": "float64",
+    "busbw_low_gb_s": "float64",  # the 10th and 90th percentile of the calls
+    "busbw_high_gb_s": "float64",
+    "baseline": "string",  # how well its layout fits the job's, or why there is no figure
+    "baseline_ranks": "Int64",
+    "baseline_nodes": "Int64",
+    "baseline_busbw_gb_s": "float64",
+    "percent_of_baseline": "float64",
+    # Seconds a step, on the average rank that makes the call.
+    "transfer_s": "float64",
+    "wait_s": "float64",
+    "excess_s": "float64",  # transfer beyond the baseline's
+    "exposed_cost_s": "float64",  # the part of that which no compute hid
+}
+_MEASURABLE = ("all_reduce", "sendrecv", *CHUNKED, *ROOTED)
+_MOST_SIZES = 48  # of one collective. More, as in a mixture of experts, are put in bins.
+_ROUNDING = 1.02  # a benchmark rounds sizes down to fit its ranks
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, from nccl-tests' doc/PERFORMANCE.md."""
+    if collective == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    return (ranks - 1) / ranks if collective in CHUNKED else 1.0
+
+
+def read_baseline(
+    paths: files.Paths | None, read_logs: Callable[[Any], pd.DataFrame]
+) -> pd.DataFrame | None:
+    """The median time at each size and layout, from collectives' run folders and from logs.
+
+    `read_logs` is `rackbook.collectives.read_logs`.
+    """
+    if not paths:
+        return None
+    found = files.find(paths)
+    runs = [path.parent for path in found if path.name == "result.json"]
+    # Where folders of results are given, the other files in them are not logs.
+    roots = [run.parent if RunFolder(run.parent).plan.exists() else run for run in runs]
+    logs = [path for path in found if not any(root in path.parents for root in roots)]
+    parts = [rows for run in runs if (rows := _measured_in(run)) is not None]
+    if runs and not parts:
+        raise UsageError(f"baseline: {runs[0]} is not a result of the collectives notebook.")
+    rows = pd.concat([*parts, *([read_logs(logs).assign(on_cpu=False)] if logs else [])])
+    rows = rows[(rows["bytes"] > 0) & (rows["wrong"].fillna(0) == 0) & rows["ranks"].notna()]
+    # Some logs print the host's time, or none, and all print too few digits of a small bandwidth.
+    rows["time_us"] = rows["time_us"].fillna(rows["bytes"] / rows["algbw_gb_s"] / 1e3)
+    rows = rows[np.isfinite(rows["time_us"]) & (rows["time_us"] > 0)]
+    keys = ["collective", "on_cpu", "ranks", "nodes", "bytes"]
+    return rows.fillna({"nodes": 0}).groupby(keys)["time_us"].median().reset_index()
+
+
+def _measured_in(folder: Path) -> pd.DataFrame | None:
+    tables = load(folder).tables
+    if ".attempt-" in folder.name or "launches" not in tables:
+        return None
+    if not {"group_size", "algbw_gb_s", "series"} <= set(rows := tables["launches"]):
+        return None
+    size = rows["group_size"].fillna(rows["ranks"])
+    within = rows["series"].str.endswith("within each node").fillna(False)
+    on_cpu = (rows["gpu"] == "CPU").fillna(False).astype(bool)
+    return rows.assign(ranks=size, nodes=rows["nodes"].mask(within, 1), on_cpu=on_cpu)
+
+
+def by_size(profile: Profile) -> pd.DataFrame:
+    """The launches whose bus bandwidth can be known, each with the `size` that it counts under."""
+    rows = profile.matched.launches
+    rows = rows[(rows["bytes"] > 0) & (rows["group_size"] > 1) & (rows["transfer_ns"] > 0)]
+    rows = rows[rows["operation"].isin(_MEASURABLE)]
+    many = rows.groupby("operation", observed=True)["bytes"].transform("nunique") > _MOST_SIZES
+    step = 2 ** (np.floor(np.log2(rows["bytes"])) - 2).clip(lower=0)
+    # Calls at the edge of a capture lack members, and lie on the same nodes as the rest.
+    seen = rows["nodes"].where(rows["complete"] & (rows["nodes"] > 0))
+    return rows.assign(
+        size=rows["bytes"].mask(many, (rows["bytes"] / step).round() * step),
+        layout=seen.groupby(rows["communicator"], observed=True).transform("max").fillna(0),
+    )
+
+
+def against_baseline(profile: Profile, baseline: pd.DataFrame | None) -> pd.DataFrame:
+    """One row for each collective, layout and size: the job's bus bandwidth and the baseline's."""
+    rows = []
+    keys = ["operation", "group_size", "layout", "size"]
+    for (collective, ranks, nodes, size), own in by_size(profile).groupby(keys, observed=True):
+        sure = own[own["complete"]] if own["complete"].any() else own
+        calls = sure.drop_duplicates("call")
+        rates = calls["bytes"] / calls["transfer_ns"] * bus_factor(collective, ranks)
+        row = {
+            "collective": collective,
+            "group_size": ranks,
+            "nodes": nodes or None,
+            "bytes": size,
+            "calls": len(calls),
+            "complete": own["complete"].any(),
+            "transfer_us": calls["transfer_ns"].median() / 1e3,
+            "busbw_gb_s": rates.median(),
+            "busbw_low_gb_s": rates.quantile(0.1),
+            "busbw_high_gb_s": rates.quantile(0.9),
+        }
+        # A call that lacks members counts as the usual one, since its own time holds waiting.
+        unsure = ~own.index.isin(sure.index)
+        transfer = own["transfer_ns"].mask(
+            unsure, own["transfer_ns"].clip(upper=int(calls["transfer_ns"].median()))
+        )
+        row["transfer_s"] = profile.per_step(own, transfer) / 1e9
+        row["wait_s"] = profile.per_step(own, own["kernel_ns"] - transfer) / 1e9
+        if baseline is not None:
+            row |= _held_against(baseline, row, own.assign(transfer_ns=transfer), profile)
+        rows.append(row)
+    table = pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
+    order = ["exposed_cost_s", "transfer_s"]
+    return table.sort_values(order, ascending=False, ignore_index=True)
+
+
+def _held_against(
+    baseline: pd.DataFrame, row: dict[str, Any], own: pd.DataFrame, profile: Profile
+) -> dict[str, Any]:
+    curves = baseline[baseline["collective"] == row["collective"]]
+    if curves.empty:
+        return {"baseline": f"has no {row['collective']}"}
+    if (curves := curves[curves["on_cpu"] == profile.on_cpu]).empty:
+        return {"baseline": f"is not from {'CPU' if profile.on_cpu else 'GPU'}s"}
+    seen = int(own["nodes"].max())
+    fits = {
+        (ranks, nodes): _fit(row["group_size"], row["nodes"], seen, ranks, nodes)
+        for ranks, nodes in curves.groupby(["ranks", "nodes"]).groups
+    }
+    order = [SAME, ASSUMED, NEAR, None]
+    ranks, nodes = min(fits, key=lambda at: (order.index(fits[at]), abs(at[0] - row["group_size"])))
+    curve = curves[(curves["ranks"] == ranks) & (curves["nodes"] == nodes)]
+    found = {"baseline_ranks": ranks, "baseline_nodes": nodes or None}
+    if not curve["bytes"].min() / _ROUNDING <= row["bytes"] <= curve["bytes"].max() * _ROUNDING:
+        return found | {"baseline": "lacks this size"}
+
+    def reaches(size: Any) -> Any:
+        rates = curve["bytes"] / curve["time_us"] / 1e3 * bus_factor(row["collective"], ranks)
+        return np.exp(np.interp(np.log(size), np.log(curve["bytes"]), np.log(rates)))
+
+    if ranks < 2:
+        return found | {"baseline": "has one rank, and so no link"}
+    found["baseline_busbw_gb_s"] = reaches(row["bytes"])
+    if not (fit := fits[ranks, nodes]):
+        return found | {"baseline": f"is of other links: {layout(ranks, nodes)}"}
+    ideal = own["bytes"] * bus_factor(row["collective"], row["group_size"]) / reaches(own["bytes"])
+    over = own["transfer_ns"] - ideal
+    # Calls that beat the baseline count against those that miss it, or scatter alone would cost.
+    excess = over.clip(lower=0) * max(0, over.sum()) / max(1, over.clip(lower=0).sum())
+    return found | {
+        "baseline": fit,
+        "percent_of_baseline": 100 * row["busbw_gb_s"] / found["baseline_busbw_gb_s"],
+        "excess_s": profile.per_step(own, excess) / 1e9,
+        "exposed_cost_s": profile.per_step(own, exposed_end(own, excess)) / 1e9,
+    }
+
+
+def _fit(
+    ranks: int, nodes: int | None, seen: int, their_ranks: int, their_nodes: int
+) -> str | None:
+    """Whether two layouts use the same links. `seen` nodes are known to take part."""
+    if not nodes or not their_nodes:
+        return ASSUMED if ranks == their_ranks and seen <= (their_nodes or seen) else None
+    if (ranks, nodes) == (their_ranks, their_nodes):
+        return SAME
+    # Between nodes, bus bandwidth goes with the NICs in use on each, and hardly with the nodes.
+    alike = min(nodes, their_nodes) > 2 and ranks * their_nodes == their_ranks * nodes
+    return NEAR if alike else None
+
+
+def layout(ranks: int, nodes: Any) -> str:
+    known = pd.notna(nodes) and nodes
+    return count(int(ranks), "rank") + (f" on {count(int(nodes), 'node')}" if known else "")
+
+
+def commands(rates: pd.DataFrame, *, on_cpu: bool) -> Iterator[tuple[str, str]]:
+    """For each layout of ranks, the command that measures exactly the job's sizes."""
+    for (ranks, nodes), own in rates.groupby(["group_size", "nodes"], dropna=False, sort=False):
+        sizes = sorted(set(own["bytes"]))
+        values = {"collectives": ",".join(own["collective"].unique())}
+        values["sizes"] = ",".join(map(str, sizes))
+        if any(size % 4 for size in sizes):  # they would be rounded down to whole floats
+            values["dtype"] = "uint8" if any(size % 2 for size in sizes) else "bfloat16"
+        values |= {"device": "cpu"} if on_cpu else {}
+        batch = []
+        if pd.notna(nodes) and ranks % nodes == 0:
+            values["ranks_per_node"] = ranks // nodes
+            batch = ["--slurm", f"--nodes={nodes}"] if nodes > 1 else []
+            batch += [f"--gpus-per-node={ranks // nodes}"] if batch and not on_cpu else []
+        options = [word for name, value in values.items() for word in ("-p", f"{name}={value}")]
+        command = shlex.join(["rackbook", "run", "collectives", *options, *batch])
+        yield layout(ranks, nodes), command

@@ -1,0 +1,42 @@
+"""Getting the profiles of a run: from the captures given, or by running the built-in job."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from rackbook.nsight.profile import Profile
+from rackbook.nsight.spec import Study
+from rackbook.progress import say
+from rackbook.prose import count, listing
+from rackbook.record.folder import LAG_S, explained
+from rackbook.run import Run
+
+
+def capture(study: Study, run: Run) -> list[Profile]:
+    """One profile of `captures`, or else one for each launch of the built-in job."""
+    if study.captures:
+        profile = Profile(study.captures, study.step, study.group_size)
+        hosts = listing(profile.ranks["host"].dropna().unique(), 4)
+        read = count(profile.ranks["source"].nunique(), "capture")
+        run.environment["imported"] = f"{read} of {profile.label}" + (hosts and f" ({hosts})")
+        return [profile]
+
+    # A capture holds the environment, and a run folder is made to be shared.
+    top = run.folder.resolve().parent
+    with explained(beside := top.with_name(f"{top.name}.captures")):
+        beside.mkdir(exist_ok=True)
+        folder = tempfile.mkdtemp(prefix=f"{run.folder.name}-", dir=beside)
+    job = {name: getattr(study, name) for name in ("parallelism", "width", "steps", "late_rank")}
+    made = run.launch("rackbook.nsight.worker:main", job | {"folder": folder})
+    deadline = time.monotonic() + LAG_S
+    while not all(Path(path).exists() for path in made["capture"]) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    run.environment["captures"] = folder
+    say(f"The raw captures are in {folder}. They are not for sharing.")
+    launches = made.groupby("launch")["capture"]
+    return [Profile(list(paths), study.step, study.group_size) for _, paths in launches]
+
+
+def earlier(study: Study) -> Profile | None:
+    """The profile of `before`, where there is one."""
+    return Profile(study.before, study.step, study.group_size) if study.before else None

@@ -1,0 +1,235 @@
+"""Figures of where the time goes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from rackbook.nsight import names, tables
+from rackbook.nsight.activity import CATEGORIES, LABELS
+from rackbook.nsight.causes import duration
+from rackbook.nsight.change import CAVEAT
+from rackbook.nsight.lateness import LATE
+from rackbook.nsight.profile import TIMES, Profile
+from rackbook.report import figures
+from rackbook.report.display import Note
+from rackbook.report.figures import Figure
+
+_PALETTE = sns.color_palette("colorblind")
+BLUE, SKY, RED, AMBER, GREY = _PALETTE[0], _PALETTE[9], _PALETTE[3], _PALETTE[1], "0.85"
+COLOURS: dict[str, Any] = dict(zip(CATEGORIES, (BLUE, SKY, RED, _PALETTE[4], GREY), strict=True))
+_KEY = {LABELS[name]: colour for name, colour in COLOURS.items()}
+_MOST_TICKS, _MOST_LANES, _STEPS_SHOWN = 24, 8, 3
+_NO_WORK = Note("The captures hold no work on a GPU.")
+
+
+def key(figure: Figure, colours: dict[str, Any]) -> None:
+    patches = [Patch(color=colour, label=label) for label, colour in colours.items()]
+    figure.legend(handles=patches, loc="outside lower center", ncols=5, frameon=False)
+
+
+def unit_for(nanoseconds: float) -> tuple[float, str]:
+    return (1e9, "s") if nanoseconds >= 2e9 else (1e6, "ms") if nanoseconds >= 2e6 else (1e3, "µs")
+
+
+def late_ranks(profile: Profile) -> list[int]:
+    return list(profile.late["rank"][profile.late["verdict"] == LATE].unique())
+
+
+def rank_axis(axes: Axes, profile: Profile, ranks: Sequence[int]) -> None:
+    """Ranks from the top down, one unit each. Late ones are labelled before any other."""
+    hosts, late = profile.ranks.set_index("rank")["host"], late_ranks(profile)
+    every = -(-len(ranks) // _MOST_TICKS)
+    ticks: list[int] = []
+    for at in [*(at for at, r in enumerate(ranks) if r in late), *range(0, len(ranks), every)]:
+        ticks += [at] if all(abs(at - other) >= every for other in ticks) else []
+    labels = [
+        f"{figures.shorten(hosts[ranks[at]], 22)}  " * (hosts.nunique() > 1) + f"rank {ranks[at]}"
+        if pd.notna(hosts[ranks[at]])
+        else f"rank {ranks[at]}"
+        for at in ticks
+    ]
+    axes.set_yticks(np.add(ticks, 0.5), labels)
+    for at, label in zip(ticks, axes.get_yticklabels(), strict=False):
+        if ranks[at] in late:
+            label.set(color=RED, fontweight="bold")
+    axes.set_ylim(len(ranks), 0)
+    axes.grid(False, axis="y")
+
+
+def stack(axes: Axes, rows: pd.DataFrame, colours: Iterable[Any]) -> None:
+    """A stacked bar for each row, drawn as one shape a column so that a thousand are cheap."""
+    gap = 0.12 if len(rows) <= 64 else 0
+    places = (np.arange(len(rows))[:, None] + [gap, gap, 1 - gap, 1 - gap]).ravel()
+    inside = np.tile([not gap, 1, 1, not gap], len(rows))
+    left = np.zeros(len(places))
+    for column, colour in zip(rows, colours, strict=True):
+        right = left + np.repeat(rows[column].to_numpy(float), 4) * inside
+        axes.fill_betweenx(places, left, right, color=colour, linewidth=0)
+        left = right
+    axes.set_xlim(0, left.max() * 1.01 or 1)
+
+
+def height_for(rows: int) -> float:
+    return 1.5 + 0.22 * min(rows, _MOST_TICKS)
+
+
+def plot_split(profile: Profile) -> Figure | Note:
+    """Each rank's time, from its first work to its last."""
+    rows = profile.ranks[profile.ranks["total_ns"] > 0]
+    if rows.empty:
+        return _NO_WORK
+    scale, unit = unit_for(rows["total_ns"].max())
+    with figures.panels(1, f"Each rank's time: {profile.label}") as (figure, (axes,)):
+        figure.set_figheight(height_for(len(rows)))
+        stack(axes, rows[TIMES] / scale, COLOURS.values())
+        rank_axis(axes, profile, list(rows["rank"]))
+        axes.set_xlabel(f"{unit}, from its first work to its last")
+        key(figure, _KEY)
+    return figure
+
+
+def plot_timeline(profile: Profile) -> Figure | Note:
+    """A few steps from the middle of the capture, on the late ranks and a spread of the others."""
+    strips = {rank: own.excerpt for rank, own in profile.digests.items() if own.excerpt}
+    if not strips:
+        return _NO_WORK
+    spread = list(strips)[:: -(-len(strips) // _MOST_LANES)]
+    late = [rank for rank in late_ranks(profile) if rank in strips][: _MOST_LANES // 2]
+    ranks = sorted(list(dict.fromkeys(late + spread))[:_MOST_LANES])
+    clocks, first = profile.matched.clocks, strips[ranks[0]]
+    marks = [
+        int(at) for at in profile.digests[ranks[0]].steps[:, 0] if first.start <= at < first.end
+    ]
+    marks.append(first.end)
+    skipped = max(0, (len(marks) - 1 - _STEPS_SHOWN) // 2)
+    marks = marks[skipped : skipped + _STEPS_SHOWN + 1]
+    scale, unit = unit_for(marks[-1] - marks[0])
+    what = {"a step": "steps", "a cycle": "cycles"}.get(profile.per)
+    title = f"{f'Timeline of a few {what}' if what else 'Timeline'}: {profile.label}"
+    with figures.panels(1, title) as (figure, (axes,)):
+        figure.set_figheight(1.4 + 0.42 * len(ranks))
+        for lane, rank in enumerate(ranks):
+            zero = marks[0] - clocks.get(ranks[0], 0) + clocks.get(rank, 0)
+            start, end, shares = strips[rank]
+            edges = np.linspace(start - zero, end - zero, len(shares) + 1) / scale
+            floor = np.full(len(shares), lane + 0.9)
+            for share, colour in zip(shares.astype(float).T, COLOURS.values(), strict=True):
+                top = floor - 0.8 * share
+                axes.stairs(top, edges, baseline=floor, fill=True, color=colour, linewidth=0)
+                floor = top
+            own = (profile.digests[rank].steps[:, 0] - zero) / scale
+            axes.vlines(own[(own >= edges[0]) & (own <= edges[-1])], lane, lane + 1, "0.1", lw=1)
+        rank_axis(axes, profile, ranks)
+        axes.set(xlim=(0, (marks[-1] - marks[0]) / scale), xlabel=unit)
+        axes.grid(False)
+        key(figure, _KEY)
+    return figure
+
+
+def plot_pace(profile: Profile) -> Figure | Note:
+    """The time of each step, as the median and range over the ranks."""
+    steps = profile.steps
+    if steps.empty or steps["step"].max() < 1:
+        return Note("The captures hold no run of steps, so there is no pace to show.")
+    scale, unit = unit_for(steps["total_ns"].max())
+    times = (steps["total_ns"] / scale).groupby(steps["step"]).agg(["min", "median", "max"])
+    title = f"The time of {profile.per}, median and range of the ranks: {profile.label}"
+    with figures.panels(1, title) as (figure, (axes,)):
+        figure.set_figheight(2.6)
+        axes.fill_between(times.index, times["min"], times["max"], color=BLUE, alpha=0.2, lw=0)
+        axes.plot(times["median"], color=BLUE, marker="o", markersize=3 * (len(times) < 100))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel=profile.per[2:], ylabel=unit, ylim=(0, times["max"].max() * 1.1))
+    return figure
+
+
+def _heat(axes: Axes, grid: pd.DataFrame, end: float, colours: str) -> None:
+    axes.set_facecolor("0.8")
+    image = axes.imshow(
+        grid, cmap=colours, vmin=0, vmax=100, aspect="auto", extent=(0, end, len(grid), 0),
+        interpolation="nearest" if len(grid) < 400 else "auto",
+    )  # fmt: skip
+    axes.figure.colorbar(image, ax=axes, label="%", pad=0.01, aspect=max(8, min(40, 2 * len(grid))))
+    axes.grid(False)
+
+
+def plot_utilisation(profile: Profile) -> Figure | Note:
+    """How busy each rank was over the whole capture. Grey is outside a rank's capture."""
+    if (rows := tables.utilisation(profile)).empty:
+        return _NO_WORK
+    times = rows["time_s"].unique() * 1e9
+    scale, unit = unit_for(end := times[-1] + times[1])
+    title = f"Share of the time in use: {profile.label}"
+    with figures.panels(2, title, sharey=True) as (figure, panels):
+        figure.set_figheight(height_for(rows["rank"].nunique()) + 0.3)
+        kinds = {"compute": "Blues", "communication": "Oranges"}
+        for axes, (kind, colours) in zip(panels, kinds.items(), strict=True):
+            grid = rows.pivot(index="rank", columns="time_s", values=f"{kind}_percent")
+            _heat(axes, grid, end / scale, colours)
+            axes.set(title=kind, xlabel=unit)
+        rank_axis(panels[0], profile, list(grid.index))
+    return figure
+
+
+def plot_gpu_metrics(profile: Profile) -> Figure | Note:
+    """The sampled metrics that are percentages and not always zero, over time."""
+    if (rows := tables.samples(profile)).empty:
+        return Note("No GPU metrics were sampled. To sample them, profile with --metrics.")
+    rows = rows[rows.groupby("metric")["peak"].transform("max").between(1, 100)]
+    if rows.empty:
+        return Note("Every sampled metric is zero.")
+    stretch = rows.groupby(["host", "gpu"])["time_ns"].rank(method="dense")
+    sums = rows.groupby(["metric", stretch])[["total", "samples"]].sum()
+    grid = (sums["total"] / sums["samples"]).unstack()
+    means = rows.groupby("metric")["total"].sum() / rows.groupby("metric")["samples"].sum()
+    scale, unit = unit_for(end := rows["time_ns"].max())
+    with figures.panels(1, "Sampled GPU metrics, the mean over the GPUs") as (figure, (axes,)):
+        figure.set_figheight(1.1 + 0.2 * len(grid))
+        _heat(axes, grid, end / scale or 1, "Greens")
+        labels = [f"{figures.shorten(name, 44)}, mean {means[name]:.1f}%" for name in grid.index]
+        axes.set_yticks(np.arange(len(grid)) + 0.5, labels)
+        axes.set_xlabel(unit)
+    return figure
+
+
+def _largest(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of ranks, a few from each category, or their waiting would crowd out its cause."""
+    rows = rows.sort_values("change_ns", key=abs, ascending=False)
+    return rows.groupby("name").head(3).head(8)
+
+
+def plot_change(profile: Profile, change: pd.DataFrame) -> Figure | Note:
+    """What `since` gives: the largest changes by category, by kernel and by rank."""
+    if change.empty:
+        return Note("No earlier captures were compared. Give them as -p before=...")
+    step, parts = change.iloc[0], dict(list(change.groupby("by")))
+    title = f"Change {profile.per}, from {duration(step['before_ns'])} to "
+    title += f"{duration(step['after_ns'])}: {profile.label}\n{CAVEAT}"
+    scale, unit = unit_for(change["change_ns"].abs().max())
+    shown = [by for by in ("category", "kernel", "rank") if by in parts]
+    with figures.panels(1, title) as (figure, (unused,)):
+        unused.remove()
+        rows = {by: _largest(parts[by]) for by in shown}
+        lengths = [len(each) for each in rows.values()]
+        figure.set_figheight(1.8 + 0.23 * sum(lengths))
+        panels = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=lengths)[
+            :, 0
+        ]
+        for axes, (by, own) in zip(panels, rows.items(), strict=True):
+            labels = own["name"].map(names.short) if by == "kernel" else own["name"]
+            labels = "rank " + own["rank"].astype(str) + ", " + labels if by == "rank" else labels
+            colours = [RED if more > 0 else BLUE for more in own["change_ns"]]
+            axes.barh(range(len(own)), own["change_ns"] / scale, color=colours)
+            axes.set_yticks(range(len(own)), labels)
+            axes.set(title=f"by {by}", ylim=(len(own) - 0.5, -0.5))
+            axes.axvline(0, color="0.2", linewidth=0.8)
+            axes.grid(False, axis="y")
+        panels[-1].xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:+g}" if x else "0"))
+        panels[-1].set_xlabel(f"{unit} {profile.per}; to the right is slower")
+    return figure

@@ -1,0 +1,120 @@
+"""Tables for reading: few rows, short names and times with their units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from rackbook.nsight import names, tables
+from rackbook.nsight.baseline import commands, layout
+from rackbook.nsight.causes import duration
+from rackbook.nsight.profile import Profile
+from rackbook.report.display import Listings, Note, Table
+from rackbook.report.figures import shorten
+from rackbook.units import format_number, format_size
+
+_ABSENT = {
+    "kernels": "kernels",
+    "kernel_pace": "kernel that ran twice",
+    "graphs": "CUDA graphs that were traced as a whole",
+    "cuda_api": "calls of the CUDA API",
+    "sync": "synchronising calls",
+    "memory_time": "memory copies",
+    "memory_size": "memory copies",
+    "ranges": "NVTX ranges or annotations",
+}
+
+
+def _each(column: pd.Series, form: Callable[[Any], str]) -> list[str]:
+    return ["" if pd.isna(value) else form(value) for value in column]
+
+
+def show_summary(profile: Profile, kind: str, most: int = 12) -> Table | Note:
+    """The top of one of the job's summaries."""
+    rows = profile.synchronising() if kind == "sync" else profile.summary(kind)
+    if rows.empty:
+        return Note(f"The captures hold no {_ABSENT.get(kind, kind)}.")
+    unit, form = ("bytes", format_size) if kind == "memory_size" else ("ns", duration)
+    figures = ["total", "mean", "median", "min", "max", "std"]
+    if kind == "kernel_pace":  # of the kernels that take the most time
+        order = profile.summary("kernels")[["name"]]
+        rows, figures = order.merge(rows, on="name"), figures[1:]
+    if kind == "ranges" and (folded := rows["name"].map(names.without_serial)).duplicated().any():
+        how = {"count": "sum", "total_ns": "sum", "min_ns": "min", "max_ns": "max"}
+        rows = rows.groupby(folded).agg(how).nlargest(most, "total_ns").reset_index()
+        rows, figures = (
+            rows.assign(mean_ns=rows["total_ns"] / rows["count"]),
+            figures[:2] + figures[3:5],
+        )
+    rows = rows.head(most)
+    label = names.short if "kernel" in kind else lambda name: shorten(name, 64)
+    table = {"name": _each(rows["name"], label)}
+    if kind not in ("kernel_pace", "ranges"):  # ranges nest, so their shares would mislead
+        table["share"] = _each(rows["percent"], "{:.1f}%".format)
+    table["intervals" if kind == "kernel_pace" else "count"] = _each(rows["count"], "{:,}".format)
+    return Table(
+        pd.DataFrame(table | {name: _each(rows[f"{name}_{unit}"], form) for name in figures})
+    )
+
+
+def show_nccl(profile: Profile) -> Table | Note:
+    """Each collective's calls, with the host's time and the GPU's."""
+    if (rows := tables.nccl_summary(profile)).empty:
+        return Note("The captures hold no calls of collectives.")
+    rows = rows.sort_values("kernel_ns", ascending=False)
+    table = {
+        "collective": list(rows["collective"]),
+        "calls": _each(rows["count"], "{:,}".format),
+        "bytes": _each(rows["bytes"], format_size),
+        "enqueueing": _each(rows["host_ns"].mask(rows["host_ns"] == 0), duration),
+        "in kernels": _each(rows["kernel_ns"].mask(rows["kernel_ns"] == 0), duration),
+    }
+    return Table(pd.DataFrame({name: cells for name, cells in table.items() if any(cells)}))
+
+
+def show_lateness(profile: Profile, most: int = 8) -> Table | Note:
+    """The ranks that are furthest behind the others, and the verdict on each."""
+    if profile.late.empty:
+        return Note("No group was captured whole, so there is no verdict on any rank.")
+    rows = profile.late.head(most)
+    table = rows[["rank", "host", "communicator", "verdict"]].assign(
+        **{
+            "long waits that it caused": [
+                f"{row.late_in:,} of {row.long_waits:,}" for row in rows.itertuples()
+            ],
+            "behind by": _each(rows["behind_ns"], duration),
+            f"cost {profile.per}": _each(rows["cost_ns"], duration),
+        }
+    )
+    return Table(table)
+
+
+def show_baseline(profile: Profile, rates: pd.DataFrame) -> Table | None:
+    """The figures of `against_baseline`, the dearest first."""
+    if rates.empty:
+        return None
+    floor, ceiling = (rates["complete"].map({True: "", False: sign}) for sign in "≥≤")
+
+    def bounded(signs: pd.Series, cells: list[str]) -> list[str]:
+        return [cell and sign + cell for sign, cell in zip(signs, cells, strict=True)]
+
+    table = {
+        "collective": list(rates["collective"]),
+        "group": list(map(layout, rates["group_size"], rates["nodes"])),
+        "size": _each(rates["bytes"], format_size),
+        "calls": _each(rates["calls"], "{:,}".format),
+        "transfer": bounded(ceiling, _each(rates["transfer_us"] * 1e3, duration)),
+        "job GB/s": bounded(floor, _each(rates["busbw_gb_s"], format_number)),
+        "baseline GB/s": _each(rates["baseline_busbw_gb_s"], format_number),
+        "reached": bounded(floor, _each(rates["percent_of_baseline"], "{:.0f}%".format)),
+        f"cost {profile.per}": bounded(ceiling, _each(rates["exposed_cost_s"] * 1e9, duration)),
+        "the baseline": _each(rates["baseline"], lambda fit: "" if fit == "same" else fit),
+    }
+    return Table(pd.DataFrame({name: cells for name, cells in table.items() if any(cells)}))
+
+
+def show_commands(profile: Profile, rates: pd.DataFrame) -> Listings | None:
+    """The commands that measure a baseline at exactly the job's sizes."""
+    found = commands(rates, on_cpu=profile.on_cpu)
+    lines = [f"# On {where}\n{line}" for where, line in found]
+    return Listings({"Measure exactly these sizes": "\n".join(lines)}) if lines else None

@@ -1,0 +1,135 @@
+"""The built-in job: a few layers, trained data-parallel on random numbers, under a profiler."""
+
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rackbook.errors import Error, UsageError
+from rackbook.launch import protocol
+from rackbook.launch.processes import describe_exit
+from rackbook.launch.rank import Rank
+from rackbook.nsight import wrapper
+from rackbook.nsight.marks import mark_steps
+from rackbook.record.folder import safe_name, whole
+
+_LAYERS, _WARMUP = 4, 3
+_LATE_S = 0.05  # at least. It is also a whole step, so that it shows on a slow machine too.
+
+
+def main(rank: Rank, folder: str, nsys: bool | None = None, **job: Any) -> None:
+    """Leave this rank's capture in `folder`: from nsys on a GPU, and else from torch.profiler."""
+    if (job["late_rank"] or 0) >= rank.world_size:
+        raise UsageError(
+            f"late_rank is {job['late_rank']}, and the last rank {rank.world_size - 1}."
+        )
+    out = Path(folder, f"launch-{rank.launch}")
+    name = f"rank{rank.index:04}-{safe_name(rank.host)}"
+    if rank.device.type == "cuda" and shutil.which("nsys") if nsys is None else nsys:
+        _under_nsys(rank, out, job)
+        # A report that this nsys could not export is still worth a message from the reader.
+        made = sorted(out.glob(f"{name}.*"))[-1:]
+    else:
+        _under_torch(rank, path := out / f"{name}.json", job)
+        made = [path]
+    if not made:
+        raise Error("nsys made no capture. Its reason is in the rank's log.")
+    rank.record(capture=str(made[0]))
+
+
+def _under_nsys(rank: Rank, out: Path, job: dict[str, Any]) -> None:
+    rank.progress("training under nsys")
+    task = protocol.Task(
+        worker=f"{__name__}:train",
+        folder=rank._task.folder,
+        arguments=job,
+        device=rank.device.type,
+        launch=rank.launch,
+        seed=rank.seed,
+        timeout=rank._task.timeout,
+        ranks_per_node=rank.per_node,
+    )
+    boot = Path(protocol.__file__).with_name("boot.py")
+    # The whole process is captured, since only NCCL's start-up gives the communicator's size.
+    command = [sys.executable, str(boot), json.dumps(vars(task))]
+    if status := wrapper.profile(wrapper.Capture(out=str(out)), command):
+        raise Error(f"the job {describe_exit(status)} under nsys")
+
+
+def train(rank: Rank, steps: int, **job: Any) -> None:
+    step = _trainer(rank, **job)
+    for _ in mark_steps(range(steps)):
+        step()
+    _finish(rank)
+
+
+def _under_torch(rank: Rank, path: Path, job: dict[str, Any]) -> None:
+    from torch.profiler import profile, record_function
+
+    steps = job.pop("steps")
+    step = _trainer(rank, **job)
+    with profile(record_shapes=True) as profiler:
+        _finish(rank)  # the profiler takes a different time to start on each rank
+        for done in range(steps):
+            rank.progress("training", done / steps)
+            with record_function("step"):
+                step()
+        _finish(rank)
+    with whole(path) as temporary:
+        profiler.export_chrome_trace(str(temporary))
+
+
+def _finish(rank: Rank) -> None:
+    import torch
+
+    torch.distributed.barrier()
+    if rank.device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _trainer(rank: Rank, parallelism: str, width: int, late_rank: int | None) -> Callable[[], None]:
+    """One training step, warmed up."""
+    import torch
+    from torch import nn
+
+    rank.join()
+    rank.progress("warming up")
+    torch.manual_seed(rank.seed)
+    layers = [
+        nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()).to(rank.device)
+        for _ in range(_LAYERS)
+    ]
+    model: nn.Module = nn.Sequential(*layers)
+    if parallelism == "fsdp":
+        from torch.distributed import fsdp
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if not hasattr(fsdp, "fully_shard"):
+            raise Error("parallelism=fsdp needs torch 2.6 or later. Use ddp.")
+        mesh = init_device_mesh(rank.device.type, (rank.world_size,))
+        for module in (*layers, model):
+            fsdp.fully_shard(module, mesh=mesh)
+    else:  # a bucket a layer, so that communication can hide behind the backward pass
+        model = nn.parallel.DistributedDataParallel(
+            model, bucket_cap_mb=-(-width * width * 4 // 2**20)
+        )
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    batch, delay = torch.randn(width, width), 0.0
+
+    def step() -> None:
+        time.sleep(delay)
+        optimizer.zero_grad()
+        loss = model(batch.to(rank.device)).square().mean()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+    for _ in range(_WARMUP):
+        began = time.perf_counter()
+        step()
+    if rank.index == late_rank:
+        delay = max(_LATE_S, time.perf_counter() - began)
+    return step
