@@ -1,0 +1,109 @@
+"""Who is accused, in simulated jobs whose late ranks are known."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nsight.simulated import MIB, MS, Job
+from rackbook import nsight
+from rackbook.nsight import lateness, matching
+
+LATE = {3: 3 * MS}
+PAIRS, RAILS = [(0, 1), (2, 3), (4, 5)], [(0, 2, 4), (1, 3, 5)]
+TWO_LEVELS = (("ncclAllGather", MIB, MS, PAIRS), ("ncclAllReduce", MIB, MS, RAILS))
+
+
+def explain(folder, only=None, group_size=None, **job):
+    profile = nsight.read(Job(**job).write(folder / "c", only), group_size=group_size)
+    findings = nsight.explain(profile, nsight.against_baseline(profile, None))
+    accused = [f.subjects for f in findings if f.code == "late-rank"]
+    return profile, {f.code: f for f in findings}, accused
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {},
+        {"ids": False},
+        {"skew": 900 * MS},
+        {"jitter": 0, "skew": -7 * MS},
+        {"marks": False},
+        {"window": lambda rank: (rank % 3, 13 + rank % 2), "world": True, "steps": 16},
+        {"window": lambda rank: (rank % 3, 15), "group_size": 6, "ids": False, "skew": 25 * MS},
+    ],
+)
+def test_the_late_rank_and_its_node_are_named_and_waiting_is_split_from_transfer(tmp_path, job):
+    profile, found, accused = explain(tmp_path, late=LATE, **job)
+    assert accused == [[3, "node2"]]
+    assert "It computes" in found["late-rank"].text
+    calls = profile.matched.launches.query("complete")
+    assert set(zip(calls["operation"], calls["transfer_ns"], strict=True)) == {
+        ("all_reduce", 2 * MS),
+        ("all_gather", MS),
+    }
+    assert profile.late["cost_ns"].iloc[0] == pytest.approx(3 * MS, rel=0.2)
+
+
+def test_causes_come_in_the_order_of_their_cost(tmp_path):
+    for delay, order in ((1, -1), (6, 1)):
+        _, found, _ = explain(tmp_path / str(delay), late={3: delay * MS})
+        causes = [code for code in found if code in ("late-rank", "exposed-communication")]
+        assert causes == ["late-rank", "exposed-communication"][::order]
+
+
+def test_a_late_node_is_named_whole(tmp_path):
+    _, found, accused = explain(tmp_path, late={4: 3 * MS, 5: 3 * MS})
+    assert accused == [[4, 5, "node3"]]
+    assert "suspect the node" in found["late-rank"].text
+
+
+def test_a_rank_that_only_passes_a_delay_on_is_not_accused(tmp_path):
+    profile, found, accused = explain(tmp_path, late=LATE, calls=TWO_LEVELS)
+    assert accused == [[3, "node2"]]
+    assert list(profile.late.query("verdict == @lateness.HELD_UP")["rank"]) == [2]
+    assert "delay-passed-on" in found
+
+
+@pytest.mark.parametrize(
+    ("job", "code"),
+    [
+        ({"late": {}}, "nobody-late"),
+        ({"late": {}, "ranks": 2, "jitter": 4 * MS, "steps": 40}, "nobody-late"),
+        ({"late": {3: MS // 20}, "jitter": 0}, "nobody-late"),  # always last, and harmless
+        ({"steps": 2}, "nobody-late"),
+        ({"only": [0, 3, 4]}, "members-missing"),
+        ({"only": [0, 2, 4], "calls": TWO_LEVELS}, "members-missing"),  # 2 waits for the unseen 3
+        ({"window": lambda _: (2, 11)}, "group-unknown"),
+        ({"window": lambda _: (2, 11), "world": True, "only": [0, 1, 2, 3]}, "group-unknown"),
+        ({"ids": False, "calls": TWO_LEVELS}, "group-unknown"),
+        ({"calls": (("ncclBroadcast", MIB, MS, None),)}, "time-split"),
+    ],
+)
+def test_thin_evidence_accuses_nobody_and_says_why(tmp_path, job, code):
+    _, found, accused = explain(tmp_path, **{"late": LATE} | job)
+    assert (accused, code in found) == ([], True)
+
+
+@pytest.mark.parametrize("ranks", [2, 8, 256])
+def test_ranks_that_take_turns_at_being_last_are_rarely_taken_for_habitual(ranks):
+    luck, alarms = np.random.default_rng(0), 0
+    for _ in range(500):
+        late = np.eye(ranks, dtype=bool)[luck.integers(ranks, size=60)]
+        alarms += lateness._habitual(late, luck.random(60), ranks).any()
+    assert alarms <= 8  # 1% would be 5
+
+
+@given(st.integers(0, 20), st.integers(0, 20), st.integers(-200 * MS, 200 * MS), st.integers(0, 99))
+def test_calls_are_paired_whatever_the_windows_and_the_clocks(skip_a, skip_b, skew, seed):
+    luck = np.random.default_rng(seed)
+    ends = np.cumsum(luck.uniform(4 * MS, 5 * MS, 80))
+
+    def run(skip, clock):
+        end = ends + clock + luck.uniform(0, 20_000, 80)
+        columns = (np.arange(80) % 2, end - luck.uniform(MS, 3 * MS, 80), end, np.zeros(80, bool))
+        return matching.Run(*(column[skip:] for column in columns))
+
+    theirs, ours, ahead = matching.pair(run(skip_a, 0), run(skip_b, skew))
+    assert list(theirs + skip_a) == list(ours + skip_b) == list(range(max(skip_a, skip_b), 80))
+    assert ahead == pytest.approx(skew, abs=20_000)

@@ -1,0 +1,130 @@
+"""`rackbook profile`, around the real nsys."""
+
+import signal
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rackbook import nsight
+from rackbook.errors import UsageError
+from rackbook.nsight.wrapper import Capture
+from support import need, wait_until
+
+# Without pandas, as in a training job's container.
+WRAPPER = "import sys; sys.modules['pandas'] = None; from rackbook.cli import main; main()"
+TRAINING = """
+import sys; sys.modules['pandas'] = None
+import nvtx, time
+from rackbook.nsight import mark_steps
+for epoch in range(2):
+    for batch in mark_steps(range(4)):
+        with nvtx.annotate(f"work {4 * epoch + batch}"):
+            time.sleep(0.02)
+print("trained", file=sys.stderr)
+sys.exit(7)
+"""
+WAITING = """
+import pathlib, signal, time
+signal.signal(signal.SIGUSR1, lambda *_: print("checkpoint", flush=True))
+pathlib.Path("ready").touch()
+while not pathlib.Path("enough").exists():
+    time.sleep(0.05)
+print("still here", flush=True)
+raise SystemExit(5)
+"""
+
+
+@pytest.fixture
+def profile(spawn):
+    def start(*options, job, **env):
+        command = [sys.executable, "-c", job]
+        return spawn(sys.executable, "-c", WRAPPER, "profile", *options, "--", *command, env=env)
+
+    return start
+
+
+def test_chosen_steps_are_captured_and_the_job_runs_to_its_own_end(nsys, profile, tmp_path):
+    need(find_spec("nvtx"), "the nvtx package is not installed")
+    (tmp_path / "local").mkdir()
+    options = ["--steps=3-5", "--ranks=0,4-7", "--metrics", "--scratch=local"]
+    command = profile(*options, job=TRAINING, RANK="5", LOCAL_RANK="0").finish(7)
+    assert "trained" in command.output
+    report, export = sorted((tmp_path / "captures").iterdir())
+    assert (report.suffix, export.suffix, export.name[:9]) == (".nsys-rep", ".sqlite", "rank0005-")
+    assert export.stat().st_mode & 0o077 == 0
+    assert not list((tmp_path / "local").iterdir())
+    for captured in (nsight.read(tmp_path / "captures"), nsight.read(report)):
+        assert list(captured.ranks["rank"]) == [5]
+        ranges = captured.summary("ranges").set_index("name")["count"]
+        assert set(ranges.filter(like="work").index) == {"work 3", "work 4", "work 5"}
+        assert ranges["step"] == 3
+    command.assert_nothing_is_left()
+
+
+def test_the_job_outlives_a_duration_with_its_output_signals_and_status(nsys, profile, tmp_path):
+    command = profile("--duration=1", job=WAITING, TMPDIR=str(tmp_path))
+    wait_until(lambda: Path("ready").exists() and list(tmp_path.glob("rackbook-*/rank.nsys-rep")))
+    wait_until(lambda: not any(process.name() == "nsys" for process in command.survivors()))
+    command.process.send_signal(signal.SIGUSR1)
+    wait_until(lambda: "checkpoint" in command.output)
+    Path("enough").touch()
+    assert "still here" in command.finish(5).output
+    assert len(list(tmp_path.glob("captures/rank0000-*"))) == 2
+
+
+def test_the_job_outlives_a_profiler_that_is_killed(nsys, profile, tmp_path):
+    command = profile(job=WAITING, TMPDIR=str(tmp_path))
+    wait_until(Path("ready").exists)
+    (profiler,) = psutil.Process(command.process.pid).children()
+    profiler.kill()
+    wait_until(lambda: not profiler.is_running())
+    Path("enough").touch()
+    assert "still here" in command.finish(5).output
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_that_ends_the_wrapper_ends_the_job(nsys, profile, tmp_path, how):
+    command = profile(job=WAITING, TMPDIR=str(tmp_path))
+    wait_until(Path("ready").exists)
+    command.process.send_signal(how)
+    command.finish(-how).assert_nothing_is_left()
+    assert bool(list(tmp_path.glob("captures/*.sqlite"))) == (how == signal.SIGTERM)
+
+
+def test_another_rank_becomes_the_command_untouched(profile):
+    job = "import os; print(os.getpid(), [name for name in os.environ if 'NSYS' in name])"
+    command = profile("--ranks=one-per-node", job=job, SLURM_PROCID="3", SLURM_LOCALID="1")
+    assert command.finish(0).output == f"{command.process.pid} []\n"
+    assert not Path("captures").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "complaint"),
+    [
+        ("--nsys=absent", "absent is not on PATH"),
+        ("--nsys-arg=--no-such-option", "is not profiled: nsys said"),
+        ("--scratch=absent", "is not profiled"),
+        ("--out=/proc/captures", "left its capture in"),
+        ("--delay=1h", "has no capture"),
+    ],
+)
+def test_when_profiling_fails_the_job_runs_once_all_the_same(nsys, profile, option, complaint):
+    job = "print('the job ran'); raise SystemExit(4)"
+    output = profile(option, job=job, TMPDIR=str(Path.cwd())).finish(4).output
+    assert (output.count("the job ran"), complaint in output) == (1, True), output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"ranks": "3-1"}, {"ranks": ""}, {"steps": "ten"}, {"steps": "1-2", "delay": "5"}],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        Capture(**options)
+
+
+def test_unprofiled_the_helper_only_passes_batches_on():
+    assert list(nsight.mark_steps("abc")) == ["a", "b", "c"]

@@ -1,0 +1,222 @@
+import gzip
+import json
+import sqlite3
+import statistics
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nsight.simulated import EPOCH, MIB, MS, Export, Job
+from rackbook import nsight
+from rackbook.nsight import tally
+from rackbook.nsight.activity import Activity
+from rackbook.nsight.tally import Pool, Tally
+from rackbook.nsight.trace import Events, Trace, ints
+
+NCCL = "ncclDevKernel_SendRecv()"
+
+
+def codes(profile):
+    return [f.code for f in nsight.explain(profile, nsight.against_baseline(profile, None))]
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_a_call_gets_its_rank_size_group_and_kernel_in_either_layout(tmp_path, ids):
+    profile = nsight.read(
+        Job(ranks=3, per_node=1, steps=2, jitter=0, ids=ids).write(tmp_path / "c")
+    )
+    assert list(profile.ranks["host"]) == ["node1", "node2", "node3"]
+    messages = profile.messages()
+    assert set(messages["group_size"]) == {3}
+    own = messages[messages["rank"] == 2]
+    rows = own[["collective", "bytes", "kernel_ns"]].to_numpy().tolist()
+    assert rows == [["ncclAllReduce", 64 * MIB, 2 * MS], ["ncclAllGather", MIB, MS]] * 2
+    assert set(messages.groupby("rank")["start_ns"].min()) == {EPOCH + 5 * MS - 2000}
+
+
+def test_sends_and_receives_to_every_rank_are_one_all_to_all_and_loose_calls_stay_out(tmp_path):
+    export = Export()
+    export.init(0xA, size=2, rank=0)
+    export.call("ncclBroadcast", 8, 100, 200)  # launches nothing
+    export.nccl("ncclGroupStart", 300, 310)
+    for at, name in enumerate(["ncclSend", "ncclRecv"] * 2, start=4):
+        export.call(name, MIB, at * 100, at * 100 + 50)
+        export.nccl("ncclGroupStart", at * 100 + 10, at * 100 + 20)  # as NCCL 2.21 does inside
+        export.nccl("ncclGroupEnd", at * 100 + 30, at * 100 + 40)
+    export.nccl("ncclGroupEnd", 900, 1200)
+    export.kernel(NCCL, 2000, 9000, launched=1000)
+    profile = nsight.read(export.write(tmp_path / "a.sqlite"))
+    assert profile.messages()["kernel_ns"].fillna(0).tolist() == [0] + [7000] * 4
+    (launch,) = profile.matched.launches.itertuples()
+    assert (launch.operation, launch.bytes) == ("alltoall", 2 * MIB)
+    assert dict(nsight.tables_of(profile))["nccl"]["kernel_ns"].sum() == 7000
+
+
+def test_a_process_is_a_rank_on_each_gpu_that_it_really_uses(tmp_path):
+    export = Export(variables={"SLURM_PROCID": 0})
+    for at, device in enumerate([0] + [1, 2] * 20):
+        export.kernel("k", 1000 * at + 1000, 1000 * at + 1500, device=device)
+    profile = nsight.read(export.write(tmp_path / "a.sqlite"))
+    assert profile.summary("kernels", by_rank=True)["count"].tolist() == [21, 20]
+
+
+def test_a_launchers_number_gives_way_where_it_repeats_and_two_jobs_are_not_matched(tmp_path):
+    for rank in (1, 0):
+        export = Export(variables={"SLURM_PROCID": 0}, host=f"n{rank}")
+        export.init(0xA, size=2, rank=rank)
+        export.write(tmp_path / "c" / f"{1 - rank}.sqlite")
+    assert list(nsight.read(tmp_path / "c").ranks["host"]) == ["n0", "n1"]
+    both = [Job(ranks=2, late={1: 5 * MS}).write(tmp_path / name) for name in "ab"]
+    found = codes(nsight.read(both))
+    assert "repeated-rank" in found
+    assert "late-rank" not in found
+
+
+def test_bad_files_are_named_and_the_rest_are_read_and_left_untouched(tmp_path, monkeypatch):
+    folder = Job(ranks=2).write(tmp_path / "a b?#%")
+    whole = next(folder.iterdir()).read_bytes()
+    bad = {
+        "cut.sqlite": (whole[:-5000], "cut short"),
+        "spoilt.sqlite": (whole[:4096] + b"\xff" * (len(whole) - 4096), "damaged"),
+        "empty.sqlite": (b"", "is empty"),
+        "notes.txt": (b"hello", "not an nsys report"),
+        "config.json": (b'{"a": 1}', "not a PyTorch trace"),
+        "odd.json": (b'{"traceEvents": [1]}', "damaged"),
+        "cut.json": (b'{"traceEvents": [{"ph"', "cut short"),
+        "cut.json.gz": (gzip.compress(b"[" + b"1," * 9000 + b"1]")[:40], "cut short"),
+        "r.nsys-rep": (b"x", "nsys export --type=sqlite --include-blobs=true"),
+    }
+    for name, (content, _) in bad.items():
+        (folder / name).write_bytes(content)
+    with closing(sqlite3.connect(folder / "other.db")) as db:
+        db.execute("CREATE TABLE t (a)")
+    bad["other.db"] = (b"", "not an export of Nsight")
+    monkeypatch.setenv("PATH", "")
+    before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+    with pytest.warns(UserWarning) as warned:
+        profile = nsight.read(folder)
+    assert (len(profile.ranks), len(warned)) == (2, len(bad))
+    assert all(why in profile.unread[folder / name] for name, (_, why) in bad.items())
+    assert before == {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.iterdir()}
+    with pytest.raises(ValueError, match=r"no capture could be read.*cut.sqlite"):
+        nsight.read(folder / "cut.sqlite")
+
+
+@given(st.data())
+def test_a_spoilt_export_is_read_or_refused_but_never_crashes(data):
+    if not Path("c").exists():
+        Job(ranks=1, steps=3).write(Path("c"))
+    whole = bytearray(Path("c/profile_0.sqlite").read_bytes())
+    used = [at for at, byte in enumerate(whole) if byte]
+    for at in data.draw(st.lists(st.sampled_from(used), min_size=1, max_size=4)):
+        whole[at] = data.draw(st.integers(0, 255))
+    Path("spoilt.sqlite").write_bytes(whole)
+    try:
+        assert len(nsight.read("spoilt.sqlite").ranks) >= 1
+    except ValueError as error:
+        assert "no capture could be read. spoilt.sqlite" in str(error)
+
+
+def event(cat, name, ts, dur, tid=1, **args):
+    return {"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "tid": tid, "args": args}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_older_trace_has_its_sizes_around_the_launch(tmp_path, encoding):
+    about = {"Collective name": "_reduce_scatter_base", "In msg nelems": 800, "Group size": 4}
+    events = [
+        event("Operator", "record_param_comms", 1.7e15, 50, **about, dtype="BFloat16"),
+        event("Runtime", "cudaLaunchKernel", 1.7e15 + 10, 5, correlation=3),
+        event("Kernel", "ncclKernel_ReduceScatter\t", 1.7e15 + 99, 7.25, "stream 7", correlation=3),
+        event("Memcpy", "Memcpy HtoD (Pinned -> Device)", 1.7e15 + 200, 1, bytes=64),
+    ]
+    text = json.dumps({"traceEvents": events}).replace("\\t", "\t")  # unescaped, as Kineto's are
+    (tmp_path / "rank-3.json").write_text(text, encoding)
+    profile = nsight.read(tmp_path / "rank-3.json")
+    (call,) = profile.messages().itertuples()
+    assert (call.rank, call.bytes, call.kernel_ns, call.start_ns) == (3, 1600, 7250, 17 * 10**17)
+    assert profile.matched.launches["bytes"].tolist() == [1600]  # the input is already the whole
+    assert profile.summary("memory_size")["name"].tolist() == ["[CUDA memcpy Host-to-Device]"]
+
+
+def test_on_a_cpu_only_the_outermost_operators_count(tmp_path):
+    events = [event("cpu_op", "autograd::engine::evaluate_function: X", 0, 100)]
+    events += [event("cpu_op", "aten::linear", 10, 50), event("cpu_op", "aten::addmm", 20, 30)]
+    events += [event("user_annotation", "gloo:all_gather", 40, 60, tid=2)]
+    events += [event("cpu_op", "aten::copy_", 80, 10, tid=2)]
+    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": events}))
+    profile = nsight.read(tmp_path / "t.json")
+    assert set(profile.kernel_summary()["name"]) == {"aten::linear", "gloo:all_gather"}
+    split = profile.ranks[["compute_ns", "hidden_ns", "exposed_ns"]].to_numpy().tolist()
+    assert split == [[30_000, 20_000, 40_000]]
+    assert "cpu-stand-in" in codes(profile)
+
+
+def test_a_step_begins_where_the_gpu_gets_to_it_and_not_where_the_host_does(tmp_path):
+    export = Export()
+    for step in range(4):  # the host queues all four before the GPU has finished one
+        export.mark(f"iteration {step}", step * 1000, step * 1000 + 990)
+        export.mark("step", step * 1000 + 800, step * 1000 + 900)
+        export.kernel("k", (step + 1) * MS, (step + 2) * MS, launched=step * 1000 + 10)
+    profile = nsight.read(export.write(tmp_path / "a.sqlite"))
+    assert profile.steps["total_ns"].tolist()[:3] == [MS] * 3
+    assert profile.ranks["step_mark"].tolist() == ["iteration"]
+
+
+def test_without_marks_a_cycle_is_inferred_or_a_kernel_named(tmp_path):
+    folder = Job(ranks=2, marks=False, jitter=0).write(tmp_path / "c")
+    inferred, named = nsight.read(folder), nsight.read(folder, step="AllGather")
+    assert (inferred.per, inferred.step_ns) == ("a cycle", 11 * MS)
+    assert (named.per, named.step_ns) == ("a step", 11 * MS)
+    assert "step-not-found" in codes(nsight.read(folder, step="nowhere"))
+    pace = named.summary("kernel_pace", by_rank=True)
+    assert (set(pace["count"]), set(pace["median_ns"])) == ({11}, {11 * MS})
+
+
+spans = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 12)), max_size=8)
+
+
+@given(spans, spans, spans, st.lists(st.integers(-3, 60), min_size=2, max_size=5).map(sorted))
+def test_the_five_way_split_is_what_counting_each_nanosecond_gives(compute, nccl, copies, edges):
+    def events(*kinds):
+        rows = [(at, at + length, name) for name, own in enumerate(kinds) for at, length in own]
+        return Events(*(ints(row[column] for row in rows) for column in range(3)), ["k", NCCL])
+
+    expected = np.zeros((len(edges) - 1, 5), int)
+    for time in range(edges[0], edges[-1]):
+        a, b, c = (any(s <= time < s + n for s, n in own) for own in (compute, nccl, copies))
+        category = [a and not b, a and b, b, c, True].index(True)
+        expected[np.searchsorted(edges, time, side="right") - 1, category] += 1
+    trace = Trace(source="", kernels=events(compute, nccl), copies=events(copies))
+    assert Activity(trace).split(ints(edges)).tolist() == expected.tolist()
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2**40))), min_size=1))
+def test_statistics_pooled_over_ranks_are_those_of_all_the_values(ranks):
+    pool = Pool()
+    for who, rows in enumerate(ranks):
+        pool.add(who, Tally(str, ints(n for n, _ in rows), ints(v for _, v in rows)))
+    job = pool.of_job()
+    assert job["count"].sum() == sum(map(len, ranks))
+    for row in job.itertuples():
+        values = [value for rows in ranks for name, value in rows if str(name) == row.name]
+        assert (row.total_ns, row.min_ns, row.max_ns) == (sum(values), min(values), max(values))
+        assert row.median_ns == statistics.median(values)
+        deviation = statistics.stdev(values) if values[1:] else 0
+        assert row.std_ns == pytest.approx(deviation, abs=1e-2)
+
+
+def test_many_files_round_only_the_median_and_keep_the_pool_small(monkeypatch):
+    monkeypatch.setattr(tally, "_MOST_DISTINCT", 2000)
+    values, pool = np.random.default_rng(0).integers(10**6, 2 * 10**6, (40, 3000)), Pool()
+    for who, own in enumerate(values):
+        pool.make_room()
+        pool.add(who, Tally(str, np.zeros_like(own), own))
+    (row,) = pool.of_job().itertuples()
+    assert row.total_ns == values.sum()
+    assert row.median_ns == pytest.approx(np.median(values), rel=5e-4)
+    assert sum(len(counts.name) for counts in pool._counts) < 6000

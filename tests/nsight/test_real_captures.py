@@ -1,0 +1,135 @@
+"""Real captures, against what nsys itself says of them."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from rackbook import nsight
+from rackbook.nsight import names
+from rackbook.nsight.profile import TIMES
+
+REPORTS = {
+    "cuda_gpu_kern_sum": "kernels",
+    "cuda_api_sum": "cuda_api",
+    "cuda_gpu_mem_time_sum": "memory_time",
+    "cuda_gpu_mem_size_sum": "memory_size",
+    "nvtx_sum": "ranges",
+}
+read = cache(nsight.read)
+
+
+def findings(profile):
+    return {f.code: f for f in nsight.explain(profile, nsight.against_baseline(profile, None))}
+
+
+@pytest.mark.parametrize("report", REPORTS)
+def test_summaries_equal_those_of_nsys_stats(real, report):
+    oracles = sorted(real.glob(f"oracle/*/*.{report}.csv"))
+    assert len(oracles) >= 6
+    for path in oracles:
+        capture = real / path.parent.name / f"{path.name.partition('.')[0]}.sqlite"
+        ours = read(capture).summary(REPORTS[report])
+        theirs = pd.read_csv(path, keep_default_na=False)
+        theirs["name"] = theirs.iloc[:, -1].str.removeprefix(":")
+        ours, theirs = (table.sort_values("name", kind="stable") for table in (ours, theirs))
+        assert list(ours["name"]) == list(theirs["name"]), path
+        unit, scale, digit = ("bytes", 1e6, 1e-3) if "size" in report else ("ns", 1, 0.1)
+        figures = [f"{name}_{unit}" for name in ("total", "mean", "median", "min", "max", "std")]
+        printed = theirs.filter(regex=r"\((ns|MB)\)")
+        assert np.abs(ours[figures].to_numpy() / scale - printed.to_numpy()).max() <= 0.501 * digit
+        assert list(ours["count"]) == list(theirs.filter(regex="Inst|Calls|Count").iloc[:, 0])
+        if unit == "ns":
+            assert np.abs(ours["percent"].to_numpy() - theirs["Time (%)"]).max() <= 0.0501
+
+
+def test_every_file_has_its_expected_kernels_messages_and_graphs(real):
+    for name, expected in json.loads((real / "expected.json").read_text()).items():
+        profile = read(real / name)
+        kernels, messages = profile.kernel_summary(), profile.messages().dropna(subset="bytes")
+        nccl, graphs = kernels[kernels["name"].str.startswith("nccl")], profile.summary("graphs")
+        sizes = messages.groupby(["collective", "bytes"]).size()
+        assert {
+            "kernels": kernels["count"].sum(),
+            "kernel_ns": kernels["total_ns"].sum(),
+            "top_kernel": next(iter(kernels["name"]), None),
+            "nccl_kernels": nccl["count"].sum(),
+            "nccl_ns": nccl["total_ns"].sum(),
+            "messages": [[*key, calls] for key, calls in sizes.items()],
+            "graph_launches": graphs["count"].sum(),
+            "graph_ns": graphs["total_ns"].sum(),
+        } == {"messages": [], "graph_launches": 0, "graph_ns": 0} | expected, name
+        assert (profile.ranks[TIMES].sum(axis=1) == profile.ranks["total_ns"]).all()
+        assert (profile.steps[TIMES] >= 0).all(axis=None)
+
+
+def test_the_quick_kernel_summary_is_the_full_one(real):
+    profile = nsight.read([real / "train_before", real / "train_after", real / "gpu_metrics"])
+    quick = profile.kernel_summary().sort_values("name", ignore_index=True)
+    full = profile.summary("kernels").sort_values("name", ignore_index=True)
+    pd.testing.assert_frame_equal(quick, full)
+
+
+def test_two_ranks_in_one_file_are_kept_apart_and_grouped_calls_share_a_kernel(real):
+    profile = read(real / "train_before" / "profile.sqlite")
+    by_rank = profile.summary("kernels", by_rank=True).groupby("rank")["count"].sum()
+    assert by_rank.to_dict() == {0: 1993, 1: 2017}
+    messages = profile.messages()
+    assert len(messages) == 264
+    assert set(messages.groupby(["rank", "launch"]).size()) == {4}
+    launches = profile.matched.launches
+    ends = (launches["kernel_start_ns"] + launches["kernel_ns"]).groupby(launches["call"])
+    assert set(ends.size()) == {2}
+    assert (ends.max() - ends.min()).max() < 30_000
+    assert {"group-unknown", "steps-inferred"} <= findings(profile).keys()
+    assert profile.late.empty
+
+
+def test_a_default_export_says_how_to_get_message_sizes(real):
+    profile = read(real / "nccl_default_export" / "rank0.sqlite")
+    assert profile.messages()["bytes"].isna().tolist() == [True] * 30
+    assert "--include-blobs true rank0.nsys-rep" in findings(profile)["no-message-sizes"].text
+
+
+def test_one_rank_of_two_has_a_floor_for_its_bandwidth_and_accuses_nobody(real):
+    profile = read(real / "kineto_ddp_sizes" / "rank0.json.gz")
+    assert "1 of 2 ranks" in findings(profile)["members-missing"].text
+    assert profile.steps["total_ns"].between(218e6, 226e6).tolist() == [True] * 3
+    rates = nsight.against_baseline(profile, None)
+    assert (len(rates), rates["complete"].any()) == (7, False)
+
+
+def test_sampled_traces_whose_calls_do_not_line_up_are_not_matched(real):
+    profile = nsight.read(real / "kineto_128rank")
+    assert list(profile.ranks["rank"]) == [0, 1]
+    assert profile.matched.launches["wait_ns"].isna().all()
+
+
+def test_gpu_metrics_and_synchronising_calls_are_summed(real):
+    tables = dict(nsight.tables_of(read(real / "gpu_metrics" / "profile.sqlite")))
+    metrics = tables["gpu_metrics"].set_index("metric")
+    assert (len(metrics), metrics["samples"].sum()) == (22, 61_446)
+    assert metrics.loc["SM Active", "mean"] == pytest.approx(5.9752954)
+    assert tables["longest_syncs"]["time_ns"].sum() == tables["sync"]["total_ns"].sum() > 0
+
+
+def test_the_change_between_two_captures_is_split_and_adds_up(real):
+    before, after = (read(real / job / "profile.sqlite") for job in ("train_before", "train_after"))
+    change = nsight.since(before, after)
+    total = change.groupby("by")["change_ns"].sum()
+    assert total["step"] == pytest.approx(2.5e6, rel=0.05)
+    assert total["category"] == pytest.approx(total["step"])
+    assert total["rank"] / 2 == pytest.approx(total["step"])
+    (finding,) = nsight.explain_change(before, after, change)
+    assert "largest changes are in idle" in finding.text
+    assert "describes two captures" in finding.text
+
+
+def test_long_names_get_short_ones_that_still_tell_them_apart(real):
+    whole = read(real / "train_before" / "profile.sqlite").kernel_summary()["name"]
+    short = whole.map(names.short)
+    assert short[0] == "flash_fwd_kernel"
+    assert "elementwise_kernel<MulFunctor>" in set(short)
+    assert short.str.len().max() <= 64 < whole.str.len().max()
