@@ -94,4 +94,5 @@ def serve(folder: Path, port: int | None, tell: Callable[[str], None]) -> None:
         )
         from jupyterlab.labapp import LabApp
 
-        LabApp.launch_instance([f"--{name}={value}" for name, value in options.items()])
+        arguments = [f"--{name}={value}" for name, value in options.items()]
+        LabApp.launch_instance(arguments)  # type: ignore[no-untyped-call]
