@@ -1,0 +1,289 @@
+"""A faster drop-in for TorchRec's quantized EmbeddingBagCollection.
+
+    fast = accelerate(module)
+    fast(features)  # the same KeyedTensor as module(features)
+
+This file imports only torch and TorchRec. Copy it into a server, with lookup.c beside it.
+"""
+
+import copy
+import ctypes
+import mmap
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrec.quant import embedding_modules as stock
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in lookup.c
+_BITS = {"INT2": 2, "INT4": 4, "INT8": 8, "FP16": 16, "FP32": 32}
+_INTEGERS = {torch.int32: 4, torch.int64: 8}
+_HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25  # since Linux 6.1
+
+
+def accelerate(module: torch.nn.Module) -> torch.nn.Module:
+    """A module with the call, the output and the state_dict of the QEBC given.
+
+    Memory: the two share their tables, and nothing is copied. A call borrows 8 bytes a bag, and
+    8 an id for 256 bags at a time. Weights loaded into either module serve both at once.
+
+    Huge pages: Linux is asked to move the tables onto them, in place, which takes under a second
+    a GB. `.huge_pages` is the share that got there. Call this before a server forks.
+
+    `.engine` is `rackbook` (lookup.c, compiled now), `fbgemm` (its operator, called directly) or
+    `stock`, and `.reason` says why it is not the first. A call that the engine does not take, such
+    as one with an id outside its table, goes to the stock code. Any thread may call at any time.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"accelerate takes a quantized EmbeddingBagCollection, not {module!r:.80}")
+    if isinstance(module, Accelerated):
+        return module
+    if (kind := _KINDS.get(type(module))) is None:
+        name = f"{type(module).__module__}.{type(module).__qualname__}"
+        warnings.warn(f"{name} is not TorchRec's quantized EBC, and stays as it is.", stacklevel=2)
+        return module
+    fast: Accelerated = kind.__new__(kind)
+    # Its own hooks and lists of children, which lead to the same tables.
+    for name, value in vars(module).items():
+        fast.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    # With this, the stock code would take every call's keys to be in the first call's order.
+    setattr(fast, stock.MODULE_ATTR_CACHE_FEATURES_ORDER, False)
+    fast._current()
+    return fast
+
+
+class Accelerated(stock.EmbeddingBagCollection):  # type: ignore[misc]
+    _lookup: "_Lookup | None" = None
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        # A tracer or a compiler would not see what lookup.c does, so it gets the stock code.
+        plain = type(features) is KeyedJaggedTensor and not torch.compiler.is_compiling()
+        if plain and not torch._C._is_tracing() and (out := self._current()(features)) is not None:
+            return KeyedTensor(self._embedding_names, self._length_per_key, out)
+        return super().forward(features)
+
+    @property
+    def engine(self) -> str:
+        return self._current().engine
+
+    @property
+    def reason(self) -> str:
+        return self._current().reason
+
+    @property
+    def huge_pages(self) -> float:
+        """The share of the tables' bytes that lie on huge pages now."""
+        held = self._current().held
+        return sum(map(_bytes_on_huge_pages, held)) / max(1, sum(map(torch.numel, held)))
+
+    def _current(self) -> "_Lookup":
+        """The lookup, made again where the tables have been moved, replaced or pruned."""
+        lookup, state = self._lookup, [_state(tbe) for tbe in self._emb_modules]
+        if lookup is None or lookup.state != state:
+            lookup = self._lookup = _Lookup(self, state)
+        return lookup
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_lookup": None}  # a copy has other addresses
+
+
+class AcceleratedProcessed(stock.FeatureProcessedEmbeddingBagCollection, Accelerated):  # type: ignore[misc]
+    """Its feature processor runs first, and then `Accelerated.forward`."""
+
+
+_KINDS = {
+    stock.EmbeddingBagCollection: Accelerated,
+    stock.FeatureProcessedEmbeddingBagCollection: AcceleratedProcessed,
+}
+
+
+def _state(tbe: Any) -> tuple[int, int, bool]:
+    buffers = tbe._buffers  # ten times as fast as through the module's attributes
+    pruned = (
+        tbe.index_remapping_hash_table_cpu is not None
+        or buffers["index_remappings_array"].numel() > 0
+        or buffers["index_remapping_hash_table"].numel() > 0
+    )
+    return tbe.weights_host.data_ptr(), tbe.weights_dev.data_ptr(), pruned
+
+
+class _Lookup:
+    """What a module's calls have in common. Nothing here changes once it is made."""
+
+    def __init__(self, module: Accelerated, state: list[tuple[int, int, bool]]) -> None:
+        tbes = module._emb_modules  # FBGEMM's table-batched embeddings: one a pooling mode
+        self.state, self.names, self.weighted = state, module._feature_names, module.is_weighted()
+        self.dtype, self.width = module.output_dtype(), sum(module._length_per_key)
+        self.held = [tbe.weights_host for tbe in tbes]  # alive for as long as a call may read them
+        self.plan = lru_cache(64)(self._plan)
+        self.engine, self.reason = "stock", "its tables are pruned, virtual, cached or absent"
+        if not tbes or any(pruned for *_, pruned in state) or not all(map(_is_plain, tbes)):
+            return
+        self.device, self.tbe = tbes[0].D_offsets.device, tbes[0]
+        for weights in self.held:
+            _ask_for_huge_pages(weights)
+        try:
+            self.features = [feature for tbe in tbes for feature in _features(tbe)]
+            if self.dtype not in _FORMATS:
+                raise NotImplementedError(f"lookup.c does not write {self.dtype}")
+            self.kernel = _compiled()
+            self.engine, self.reason = "rackbook", ""
+        except NotImplementedError as error:
+            self.engine, self.reason = "stock" if tbes[1:] else "fbgemm", str(error)
+            self.operands = _operands(self.tbe)
+
+    def __call__(self, features: KeyedJaggedTensor) -> Any:
+        """The pooled values, or None for a call that the stock code should answer or refuse."""
+        if self.engine == "stock" or features.variable_stride_per_key():
+            return None
+        keys, ids, lengths = features.keys(), features.values(), features.lengths()
+        weights = features.weights_or_none() if self.weighted else None
+        plan, batch = self.plan(tuple(keys)), features.stride()
+        usable = (
+            plan is not None
+            and self._is_dense(ids) and ids.dtype in _INTEGERS and ids.dim() == 1
+            and self._is_dense(lengths) and lengths.dtype in _INTEGERS
+            and 0 < batch * len(keys) == lengths.numel()
+        ) and (not self.weighted or (
+            weights is not None and self._is_dense(weights) and not weights.requires_grad
+            and weights.dtype is torch.float32 and weights.shape == ids.shape
+        ))  # fmt: skip
+        if not usable:
+            return None
+        if self.engine == "fbgemm":
+            return self._through_fbgemm(plan, len(keys), ids, lengths, weights)
+        out = torch.empty(batch, self.width, dtype=self.dtype, device=self.device)
+        done = self.kernel(
+            plan, len(self.features), len(keys), batch,
+            ids.data_ptr(), _INTEGERS[ids.dtype], ids.numel(),
+            lengths.data_ptr(), _INTEGERS[lengths.dtype],
+            None if weights is None else weights.data_ptr(),
+            out.data_ptr(), _FORMATS[self.dtype], torch.get_num_threads(),
+        )  # fmt: skip
+        return out if done else None
+
+    def _is_dense(self, tensor: torch.Tensor) -> bool:
+        plain = type(tensor) is torch.Tensor and tensor.device == self.device
+        return plain and tensor.is_contiguous()
+
+    def _plan(self, keys: tuple[str, ...]) -> Any:
+        """For keys in this order: lookup.c's Features, or else the permutation for FBGEMM."""
+        if not set(self.names) <= set(keys):
+            return None
+        order = list(map(keys.index, self.names))
+        if self.engine == "fbgemm":
+            if order == list(range(len(order))):
+                return () if len(order) == len(keys) else None  # the stock code cuts off the rest
+            return (torch.tensor(order, dtype=torch.int32, device=self.device),)
+        numbers, column = [], 0
+        for (*table, dim, mean), key in zip(self.features, order, strict=True):
+            numbers += [*table, dim, mean, key, column]
+            column += dim
+        return (ctypes.c_int64 * len(numbers))(*numbers)
+
+    def _through_fbgemm(self, plan: Any, keys: int, ids: Any, lengths: Any, weights: Any) -> Any:
+        ops, tbe = torch.ops.fbgemm, self.tbe
+        for order in plan:
+            lengths, ids, weights = ops.permute_2D_sparse_data(
+                order, lengths.view(keys, -1), ids, weights
+            )
+        ids = ids if ids.is_cpu else ids.int()
+        offsets = ops.asynchronous_complete_cumsum(lengths.view(-1)).to(ids.dtype)
+        rows, warning, before, after = self.operands
+        ops.bounds_check_indices(rows, ids, offsets, tbe.bounds_check_mode_int, warning, weights)
+        return ops.int_nbit_split_embedding_codegen_lookup_function(
+            *before, ids, offsets, int(tbe.pooling_mode), weights, *after
+        )
+
+
+def _is_plain(tbe: Any) -> bool:
+    return (
+        type(tbe) is stock.IntNBitTableBatchedEmbeddingBagsCodegen
+        and tbe.weight_initialized and not tbe.uvm_size and not tbe.weights_host.is_meta
+        and tbe.pooling_mode.name in ("SUM", "MEAN") and tbe.bounds_check_mode_int < 3
+    )  # fmt: skip
+
+
+def _features(tbe: Any) -> list[tuple[int, ...]]:
+    """For each feature: its table's address, rows, bytes a row, bits and dim, and if a mean."""
+    if not tbe.weights_host.is_cpu or not tbe.host_size:
+        raise NotImplementedError("lookup.c is for CPUs")
+    views, tables = tbe.split_embedding_weights_with_scale_bias(0), []
+    for (name, rows, dim, kind, _), (view, *_) in zip(tbe.embedding_specs, views, strict=True):
+        if kind.name not in _BITS or dim < 8 or tbe.scale_bias_size_in_bytes != 4:
+            raise NotImplementedError(f"lookup.c does not read {name}: {dim} × {kind.name}")
+        tables.append((view.data_ptr(), rows, view.shape[1], _BITS[kind.name], dim))
+    return [(*tables[at], tbe.pooling_mode.name == "MEAN") for at in tbe.feature_table_map]
+
+
+def _operands(tbe: Any) -> tuple[Any, ...]:
+    """The arguments of FBGEMM's operators that are the same in every call."""
+    before = (
+        tbe.weights_host if tbe.host_size else tbe.weights_dev, tbe.weights_uvm,
+        tbe.weights_placements, tbe.weights_offsets, tbe.weights_tys, tbe.D_offsets, tbe.total_D,
+        tbe.max_int2_D, tbe.max_int4_D, tbe.max_int8_D, tbe.max_float16_D, tbe.max_float32_D,
+    )  # fmt: skip
+    after = (
+        tbe.output_dtype, None, None, tbe.row_alignment,  # no cache, and no places in one
+        tbe.max_float8_D, tbe.fp8_exponent_bits, tbe.fp8_exponent_bias,
+    )  # fmt: skip
+    return tbe.rows_per_table, tbe.bounds_check_warning, before, after
+
+
+@cache
+def _compiled() -> Callable[..., int]:
+    """lookup.c's `pool`. It takes a second, and no file stays behind to go stale."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        raise NotImplementedError("lookup.c needs an x86-64 CPU with AVX2")
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    flags = ["-O2", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-shared", "-fPIC"]
+    for threaded in (["-fopenmp"], []):
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                source, library = Path(__file__).with_name("lookup.c"), f"{folder}/lookup.so"
+                command = [*compiler, *flags, *threaded, str(source), "-o", library]
+                subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+                pool = ctypes.CDLL(library).pool
+        except (OSError, subprocess.SubprocessError) as error:
+            said = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+        else:
+            address, number = ctypes.c_void_p, ctypes.c_int64
+            pool.argtypes = [address if kind == "p" else number for kind in "pnnnpnnpnppnn"]
+            return pool
+    raise NotImplementedError(f"lookup.c could not be built; install gcc, or set CC ({said})")
+
+
+def _whole_pages(weights: torch.Tensor) -> range:
+    start, end = weights.data_ptr(), weights.data_ptr() + weights.numel()
+    return range(start + -start % _HUGE_PAGE, end - end % _HUGE_PAGE)
+
+
+def _ask_for_huge_pages(weights: torch.Tensor) -> None:
+    with suppress(OSError):
+        # MADV_COLLAPSE would overrule an administrator's `never`.
+        setting = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        if (pages := _whole_pages(weights)) and "[never]" not in setting:
+            where = ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages))
+            for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
+                ctypes.CDLL(None).madvise(*where, advice)
+
+
+def _bytes_on_huge_pages(weights: torch.Tensor) -> int:
+    found, pages = 0, _whole_pages(weights)
+    with suppress(OSError):
+        maps = Path("/proc/self/smaps").read_text(errors="replace")
+        for low, high, kb in re.findall(r"(?ms)^(\w+)-(\w+) .*?^AnonHugePages: +(\d+)", maps):
+            overlap = min(int(high, 16), pages.stop) - max(int(low, 16), pages.start)
+            found += max(0, min(overlap, int(kb) * 1024))
+    return found
