@@ -4,7 +4,8 @@
 #   set_up [EXTRA]...    sets $python to an interpreter that has rackbook and those extras
 #
 # An active environment that has rackbook is used as it is, so a torch of your own stays.
-# Otherwise .venv is made from the lock file, and brought up to date when that changes.
+# Otherwise .venv is made from the lock file, and brought up to date when that changes. It also
+# gets the extras qebc and serving. Each serves one notebook, so the rest can do without it.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -38,24 +39,37 @@ make_venv() {
     die "no Python 3.11 or later found. Load one, or name it: PYTHON=/path/to/python $0"
 }
 
+# Installs rackbook into .venv with the extra given, if any, unless that was done before.
+install_once() {
+    local extra=$1 log=$root/.venv/pip${1:+-$1}.log stamp=$root/.venv/rackbook-installed wanted
+    wanted="$(cat "$root"/{pyproject.toml,requirements.lock} - <<<"$root" | cksum) $extra"
+    grep -qxF "$wanted" "$stamp" 2>/dev/null && [[ -x $python ]] && return
+    echo "rackbook: installing ${extra:-rackbook} into $root/.venv; this can take minutes." >&2
+    "$python" -m pip --version >/dev/null 2>&1 || make_venv
+    if ! (
+        cd "$root" && "$python" -m pip install -c requirements.lock -e ".${extra:+[$extra]}" &&
+            { [[ $extra != qebc ]] || "$python" -P -m rackbook install qebc; }
+    ) >"$log" 2>&1; then
+        tail -n 15 "$log" >&2
+        echo "rackbook: installing ${extra:-rackbook} failed; all of the output is in $log." >&2
+        return 1
+    fi
+    echo "$wanted" >>"$stamp"
+}
+
 set_up() {
-    local absent extra wanted stamp=$root/.venv/rackbook-installed
+    local absent extra
     python=$(command -v python3 || true)
     if [[ -n $python && ! ${python%/*} -ef $root/.venv/bin ]] && absent=$(missing "$python" "$@"); then
         [[ -z $absent ]] || "$python" -m pip install -r <(echo "$absent") >&2
         return
     fi
     python=$root/.venv/bin/python
-    wanted=$(cat "$root"/{pyproject.toml,requirements.lock} - <<<"$root" | cksum)
     for extra in "" "$@"; do
-        grep -qxF "$wanted $extra" "$stamp" 2>/dev/null && [[ -x $python ]] && continue
-        echo "rackbook: installing ${extra:-rackbook} into $root/.venv; this can take minutes." >&2
-        "$python" -m pip --version >/dev/null 2>&1 || make_venv
-        (cd "$root" && "$python" -m pip install -c requirements.lock -e ".${extra:+[$extra]}") \
-            >"$root/.venv/pip.log" 2>&1 || {
-            tail -n 15 "$root/.venv/pip.log" >&2
-            die "pip failed; all of its output is in $root/.venv/pip.log. Set-up needs a package index."
-        }
-        echo "$wanted $extra" >>"$stamp"
+        install_once "$extra" || die "set-up needs a package index."
+    done
+    for extra in qebc serving; do
+        install_once "$extra" ||
+            echo "rackbook: going on without it, which only the $extra notebook needs." >&2
     done
 }

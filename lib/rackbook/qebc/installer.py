@@ -1,0 +1,105 @@
+"""Installing the TorchRec and FBGEMM that match a torch, and leaving that torch as it is."""
+
+import json
+import re
+import shlex
+import subprocess
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rackbook.errors import Error
+
+# TorchRec requires FBGEMM's CUDA build, which cannot be imported without a driver. So it is
+# installed without its requirements, and these are the others.
+_IMPORTED = ["numpy", "pyre-extensions", "pyyaml", "tensordict", "torchmetrics", "tqdm"]
+_PACKAGES = {"cuda": "fbgemm-gpu", "cpu": "fbgemm-gpu-cpu"}
+
+_LOOK = """
+import json
+from importlib import metadata
+import torch
+
+gpu = bool(torch.version.cuda) and torch.cuda.is_available()
+present = [n for n in ("fbgemm-gpu", "fbgemm-gpu-cpu") if list(metadata.distributions(name=n))]
+build = fault = ""
+try:
+    import fbgemm_gpu, torchrec.quant
+    build = "cpu" if getattr(fbgemm_gpu, "__variant__", "cuda") == "cpu" else "cuda"
+    lengths = torch.ones(2, dtype=torch.int32, device="cuda" if gpu and build == "cuda" else "cpu")
+    torch.ops.fbgemm.asynchronous_complete_cumsum(lengths).tolist()
+except Exception as error:
+    build, fault = "", f"{type(error).__name__}: {error}"[:300]
+print(json.dumps([metadata.version("torch"), gpu, present, build, fault]))
+"""
+
+
+class Environment(NamedTuple):
+    torch: str
+    has_gpu: bool
+    present: list[str]  # FBGEMM's packages, which write to the same files
+    build: str  # of an FBGEMM that works with TorchRec: cpu or cuda
+    fault: str  # why there is none
+
+
+def release_for(torch: str) -> str:
+    """TorchRec and FBGEMM share a version, and have one for each torch: 1.0 is for 2.5."""
+    match = re.match(r"2\.(\d+)", torch)
+    if not match or int(match[1]) < 4:
+        raise Error(f"no TorchRec is known to match torch {torch}. It takes torch 2.4 or later.")
+    return "0.8" if match[1] == "4" else f"1.{int(match[1]) - 5}"
+
+
+def commands(python: str, found: Environment, build: str) -> list[list[str]]:
+    pip, release = [python, "-m", "pip"], release_for(found.torch)
+    return [
+        # With torch pinned, pip fails where it would otherwise replace it.
+        [*pip, "install", "--no-warn-conflicts", f"torch=={found.torch}", *_IMPORTED],
+        *([[*pip, "uninstall", "--yes", *found.present]] if found.present else []),
+        [
+            *pip,
+            "install",
+            "--no-deps",
+            f"torchrec=={release}.*",
+            f"{_PACKAGES[build]}=={release}.*",
+        ],
+    ]
+
+
+def install(python: str, build: str, *, dry_run: bool, say: Callable[[str], None]) -> None:
+    """`build` is cpu, cuda, or auto: CUDA where there is a GPU and that build works, else CPU."""
+    found = look(python)
+    builds = [build] if build != "auto" else ["cuda", "cpu"] if found.has_gpu else ["cpu"]
+    if found.build == builds[0] or (found.build and build == "auto" and not found.has_gpu):
+        say(f"TorchRec already works with torch {found.torch}, on FBGEMM's {found.build} build.")
+        return
+    for each in builds:
+        say(f"For torch {found.torch}: TorchRec {release_for(found.torch)}, and the {each} build.")
+        steps = commands(python, found, each)
+        say("\n".join(f"  {shlex.join(step)}" for step in steps))
+        if dry_run:
+            return
+        failed = any(subprocess.run(step, stdin=subprocess.DEVNULL).returncode for step in steps)
+        found = look(python)
+        if not failed and found.build:
+            say(f"TorchRec works, on FBGEMM's {found.build} build. torch is still {found.torch}.")
+            return
+        fault = "pip failed, as it says above" if failed else found.fault
+        say(f"The {each} build does not work: {fault}.")
+    raise Error(
+        f"no working TorchRec was installed for torch {found.torch}. FBGEMM must be built for the "
+        "same torch and CUDA; PIP_INDEX_URL chooses an index with other builds."
+    )
+
+
+def look(python: str) -> Environment:
+    """Ask a fresh process, since a build for another torch can crash the one that loads it."""
+    blind = _LOOK.replace("import fbgemm_gpu, torchrec.quant", "raise OSError('it crashes')")
+    for script in (_LOOK, blind):
+        try:
+            done = subprocess.run([python, "-c", script], capture_output=True, text=True)
+        except OSError as error:
+            raise Error(f"cannot start {python}: {error.strerror}. Check its path.") from None
+        if done.returncode == 0:
+            return Environment(*json.loads(done.stdout.splitlines()[-1]))
+    cause = done.stderr.strip().rpartition("\n")[2]
+    raise Error(f"{python} cannot import torch ({cause}). Install torch there first.")

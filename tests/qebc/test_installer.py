@@ -1,0 +1,83 @@
+"""`rackbook install qebc`. A stand-in for Python plays the machines that this one is not."""
+
+import json
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from rackbook.qebc import installer
+from support import need
+
+PYTHON = """
+import json, pathlib, sys
+machine = json.loads(pathlib.Path("machine.json").read_text())
+with open("pip.log", "a+") as log:
+    if sys.argv[1] == "-m":
+        print(*sys.argv[3:], file=log)
+        sys.exit(machine["offline"])
+    log.seek(0)
+    last = log.read().rpartition("--no-deps")[2]
+build = "cpu" if "gpu-cpu==" in last else "cuda" if "gpu==" in last else machine["build"]
+present = {"cpu": ["fbgemm-gpu-cpu"], "cuda": ["fbgemm-gpu"], "": []}[build]
+works = build != "cuda" or machine["driver"]
+print(json.dumps(["2.9.1+cu128", machine["gpu"], present, build * works, "no libcuda"]))
+"""
+
+
+@pytest.fixture
+def install(tmp_path, cli):
+    """Gives the command's output, and what it asked of pip."""
+    python = tmp_path / "python"
+    python.write_text(f"#!{sys.executable}{PYTHON}")
+    python.chmod(0o755)
+
+    def run(*flags, status=0, **machine):
+        usual = {"gpu": False, "driver": False, "offline": False, "build": ""}
+        (tmp_path / "machine.json").write_text(json.dumps(usual | machine))
+        output = cli("install", "qebc", "--python", python, *flags).finish(status).output
+        return output, (tmp_path / "pip.log").read_text().splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("torch", "release"), [("2.4.1", "0.8"), ("2.5.0a0+e000cf0.nv24", "1.0"), ("2.13.0+cpu", "1.8")]
+)
+def test_each_torch_gets_its_own_release(torch, release):
+    assert installer.release_for(torch) == release
+
+
+def test_without_a_gpu_the_cpu_build_is_installed_and_torch_cannot_be_replaced(install):
+    output, (imported, builds) = install()
+    assert " torch==2.9.1+cu128 " in imported
+    assert builds == "install --no-deps torchrec==1.4.* fbgemm-gpu-cpu==1.4.*"
+    assert "--no-deps 'torchrec==1.4.*'" in output
+
+
+def test_with_a_gpu_the_cuda_build_replaces_the_cpu_one(install):
+    _, calls = install(gpu=True, driver=True, build="cpu")
+    assert calls[1] == "uninstall --yes fbgemm-gpu-cpu"
+    assert calls[2].endswith(" fbgemm-gpu==1.4.*") and len(calls) == 3
+
+
+def test_a_cuda_build_that_does_not_load_gives_way_to_the_cpu_one_and_says_so(install):
+    output, calls = install(gpu=True)
+    assert "The cuda build does not work: no libcuda" in output
+    assert calls[-2] == "uninstall --yes fbgemm-gpu" and "fbgemm-gpu-cpu==" in calls[-1]
+
+
+def test_a_dry_run_shows_the_commands_and_runs_none(install):
+    output, calls = install("--dry-run", "--build", "cuda")
+    assert ("'fbgemm-gpu==1.4.*'" in output, calls) == (True, [])
+
+
+def test_when_pip_fails_nothing_is_uninstalled(install):
+    output, calls = install(status=1, offline=True, build="cuda")
+    assert ("no working TorchRec was installed" in output, len(calls)) == (True, 1)
+
+
+def test_a_torchrec_that_works_is_left_alone(cli):
+    need(find_spec("torchrec"), "TorchRec is not installed")
+    output = cli("install", "qebc", "--dry-run", env={"CUDA_VISIBLE_DEVICES": ""}).finish(0).output
+    assert "TorchRec already works" in output
