@@ -1,0 +1,79 @@
+"""Timing single calls, and finding where a call's time goes. This runs on a rank."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from rackbook.launch import hardware
+from rackbook.qebc.accelerated import Accelerated
+from rackbook.qebc.traffic import Shape, Traffic
+
+_OPERATOR = "int_nbit_split_embedding_codegen_lookup_function"
+_PAIRS = 11
+
+
+def clock(device: torch.device) -> Callable[[], float]:
+    """The time in µs, once the device is done. A request's latency includes the launches."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() * 1e6
+
+    return now
+
+
+def latency_us(serve: Callable[[Any], Any], request: Any, now: Callable[[], float]) -> float:
+    start = now()
+    serve(request)
+    return now() - start
+
+
+def kept_waiting_s() -> float:
+    """How long this thread has so far been ready to run while its core ran something else."""
+    fields = hardware.read(Path("/proc/thread-self/schedstat")).split()
+    return int(fields[1]) / 1e9 if fields else 0
+
+
+def shares(module: Any, traffic: Traffic, shape: Shape, now: Callable[[], float]) -> dict[str, Any]:
+    """The shares of a call spent outside the lookup kernel, and in it waiting for rows.
+
+    The waiting is what the kernel saves when the same number of ids all hit the nearest cache.
+    """
+    python, memory = [], []
+    with _kernel_times(module, now) as inside:
+        for _ in range(_PAIRS):
+            cached, request = traffic.request(shape, cached=True), traffic.request(shape)
+            inside.clear()
+            module(cached)
+            arithmetic = sum(inside)
+            inside.clear()
+            total = latency_us(module, request, now)
+            python.append(1 - sum(inside) / total)
+            memory.append((sum(inside) - arithmetic) / total)
+    outside = median(python)
+    return {"python_share": outside, "memory_share": min(max(0, median(memory)), 1 - outside)}
+
+
+@contextmanager
+def _kernel_times(module: Any, now: Callable[[], float]) -> Iterator[list[float]]:
+    own = isinstance(module, Accelerated) and module.engine == "rackbook"
+    owner, name = (module._current(), "kernel") if own else (torch.ops.fbgemm, _OPERATOR)
+    kernel, times = getattr(owner, name), []
+
+    def timed(*arguments: Any, **named: Any) -> Any:
+        start = now()
+        result = kernel(*arguments, **named)
+        times.append(now() - start)
+        return result
+
+    setattr(owner, name, timed)
+    try:
+        yield times
+    finally:
+        setattr(owner, name, kernel)

@@ -1,0 +1,52 @@
+"""The CUDA paths. These need only TorchRec and pytest: `pytest --noconftest -m gpu THIS`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+]
+LIB = Path(__file__).resolve().parents[2] / "lib"
+
+
+@pytest.fixture(autouse=True)
+def _cuda_build(monkeypatch):
+    monkeypatch.syspath_prepend(LIB)
+    if getattr(pytest.importorskip("fbgemm_gpu"), "__variant__", "cuda") == "cpu":
+        pytest.skip("this FBGEMM is the CPU build")
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_accelerate_gives_the_stock_output_on_a_gpu_with_keys_in_any_order(weighted):
+    from rackbook.qebc import Lookups, accelerate
+    from rackbook.qebc.models import Model
+    from rackbook.qebc.traffic import Shape, Traffic
+
+    spec, gpu = Lookups(max_rows=999, ragged=True, weighted=weighted), torch.device("cuda:0")
+    module = Model(spec.capped_tables(), weighted, gpu, 0).quantized("int4")
+    fast, request = accelerate(module), Traffic(spec, gpu, [0]).request(Shape(9, (5,) * 26))
+    assert fast.engine == "fbgemm"
+    for features in (request, request.permute(list(reversed(range(26))))):
+        assert torch.equal(fast(features).values(), module(features).values())
+
+
+def test_every_variant_is_right_on_a_gpu_and_its_time_is_the_devices(tmp_path):
+    names = "script,accelerated,table_wise,row_wise,column_wise,qec,aot"
+    arguments = {"meeting": tmp_path.name, "variants": names, "dtypes": "int8", "calls": 20}
+    arguments |= {"batch_sizes": "1,8192", "shards": min(2, torch.cuda.device_count())}
+    task = {"worker": "rackbook.qebc.worker:main", "folder": str(tmp_path), "device": "cuda"}
+    boot = LIB / "rackbook/launch/boot.py"
+    command = [sys.executable, boot, json.dumps(task | {"arguments": arguments})]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout
+    rows = list(map(json.loads, next(tmp_path.rglob("*.jsonl")).read_text().splitlines()))
+    assert [row["device"] for row in rows if row["kind"] == "node"] == ["cuda"]
+    assert [row["status"] for row in rows if row["kind"] == "variant"] == ["ok"] * 8
+    small, large = (r["p50_us"] for r in rows if r["kind"] == "timing" and r["variant"] == "qec")
+    assert large > 1.5 * small  # its 2 GB of output take longer than any launch

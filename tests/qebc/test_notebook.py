@@ -1,0 +1,62 @@
+"""notebooks/qebc.ipynb, from end to end."""
+
+import os
+from importlib.util import find_spec
+
+import rackbook
+from support import ROOT, need
+
+
+def options(**values):
+    return [word for name, value in values.items() for word in ("-p", f"{name}={value}")]
+
+
+def hiding(folder, module):
+    """A PYTHONPATH on which a module cannot be imported."""
+    folder.mkdir()
+    (folder / f"{module}.py").write_text(f"raise ImportError('no {module} here')")
+    return f"PYTHONPATH={folder}"
+
+
+def test_a_users_tables_are_timed_in_replicas_on_ranks_without_pandas(tmp_path, cli):
+    need(find_spec("torchrec") and len(os.sched_getaffinity(0)) > 1, "TorchRec and two cores")
+    values = options(
+        tables=ROOT / "examples/qebc-tables.csv",
+        max_rows=5_000,
+        dtypes="int8,int4",
+        batch_sizes="1,4",
+        variants="accelerated,table_wise,qec",
+        threads=1,
+        replicas="1,2",
+        cores="all",
+        launches=1,
+        device="cpu",
+        env=hiding(tmp_path / "path", "pandas"),
+    )
+    cli("run", "qebc", *values, "--out", "o").finish(0).assert_nothing_is_left()
+    result = rackbook.load(tmp_path / "o/qebc")
+    summary, variants = result.tables["summary"], result.tables["variants"].set_index("variant")
+    assert len(summary) == 2 * (3 + 2 + 2)  # the usual load, two replicas, and int4
+    assert set(summary["pooling"]) == {(1 + 1 + 40 + 20) / 4}
+    assert (summary["p99_us"] >= summary["p50_us"]).all() and (summary["limit_gb_s"] > 0).all()
+    assert summary["python_share"].dropna().between(0, 1, "neither").sum() == 4
+    assert variants.loc["qec", "status"] == "refused"  # its tables differ in their dim
+    assert {"use", "bound", "dtypes", "refused", "rows-capped", "replica-scaling"} <= {
+        finding.code for finding in result.findings
+    }
+    assert result.tables["metrics"]["x"].isna().any()
+    assert result.environment["versions"]["torchrec"]
+    assert result.folder.report.read_text().count("(CPU, not GPU)") == 4  # on each figure
+
+
+def test_without_torchrec_it_is_skipped_with_the_command(tmp_path, cli):
+    values = options(env=hiding(tmp_path / "path", "fbgemm_gpu"), launches=1, replicas=1)
+    assert "rackbook install qebc" in cli("run", "qebc", *values, "--out", "o").finish(1).output
+    result = rackbook.load(tmp_path / "o/qebc")
+    assert (result.status, "metrics" in result.tables) == ("skipped", False)
+
+
+def test_a_model_that_would_not_fit_is_refused_with_its_size(cli):
+    need(find_spec("torchrec"), "TorchRec is not installed")
+    values = options(tables="uniform", max_rows=2e9, dim=4096, replicas=1)
+    assert "the int8 model takes 194 TiB" in cli("run", "qebc", *values).finish(1).output

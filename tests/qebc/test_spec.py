@@ -1,0 +1,139 @@
+"""Parameters, the files that users bring, and the check of memory."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rackbook.errors import UsageError
+from rackbook.qebc import Lookups, memory, ranks_for
+from rackbook.qebc.recorded import read_ids
+from rackbook.qebc.spec import Load
+from rackbook.qebc.tables import Table, read_tables, whole
+
+TWO = [Table("user", 1_000_000, 64), Table("clicks", 500, 16, True, 30)]
+
+
+def written(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    return tmp_path / name
+
+
+def test_parameters_are_understood_as_people_type_them():
+    spec = Lookups(dtypes="INT4, float16", variants="AOTInductor,fx", cores="2-4,8", max_rows="1M")
+    assert (spec.dtypes, spec.variants) == (("int4", "fp16"), ("eager", "script", "aot"))
+    assert (spec.cores, ranks_for("1,8"), ranks_for(None)) == ((2, 3, 4, 8), 8, None)
+    assert Lookups(**vars(spec)) == spec  # as a rank gets it
+
+
+def test_the_row_cap_is_honoured_and_leaves_a_users_tables_alone_unless_set(tmp_path):
+    rows = [table.rows for table in Lookups(max_rows=1_000_000).capped_tables()]
+    assert (len(rows), max(rows), rows.count(1_000_000), min(rows)) == (26, 1_000_000, 6, 3)
+    path = written(tmp_path, "t.csv", "rows,dim\n5000000,8\n")
+    assert Lookups(tables=path).capped_tables()[0].rows == 5_000_000
+    assert Lookups(tables=path, max_rows=7).capped_tables()[0].rows == 7
+    assert Lookups(tables="uniform", table_count=3, max_rows=7).capped_tables()[2].rows == 7
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"dtypes": "int3"}, "dtypes: 'int3' is not one of its values"),
+        ({"batch_sizes": "0"}, "batch_sizes: 0 is out of range"),
+        ({"pooling": ""}, "pooling: it needs at least one value"),
+        ({"tables": "dlmr"}, "tables: 'dlmr' is not dlrm or uniform, and no such file"),
+        ({"cores": "3-1"}, "cores: '3-1' names no cores"),
+        ({"max_error": "5"}, "max_error: it must be above 0, and at most 1"),
+        ({"batch_sizes": list(range(1, 99)), "pooling": list(range(1, 99))}, "over 2,000 cases"),
+    ],
+)
+def test_a_bad_parameter_is_named(parameters, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        Lookups(**parameters)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "name,rows,dim,pooling,pooling_factor\nuser,1e6,64\nclicks,500,16,MEAN,30\n"),
+        (
+            "b.csv",
+            "Our model\n\nTable;Num Embeddings;embedding_dim;mode;pooling\r\n"
+            'user;"1,000,000";64;;\r\n;;;;\r\nclicks; 500 ;16.0;mean;30\r\n',
+        ),
+        (
+            "c.yaml",
+            "tables:\n- {name: user, rows: 1_000_000, dim: 64}\n"
+            "- {name: clicks, rows: 500, dim: 16, pooling: mean, pooling_factor: 30}",
+        ),
+        (
+            "d.yml",
+            "user: {rows: 1M, dim: 64, pooling: null}\n"
+            "clicks: {rows: 500, dim: 16, pooling: mean, pooling_factor: 30}",
+        ),
+    ],
+)
+def test_a_list_of_tables_is_read_however_it_is_spelled(tmp_path, name, text):
+    assert read_tables(written(tmp_path, name, text)) == (TWO, [])
+
+
+@given(st.integers(0, 10**12), st.sampled_from(["", ",", " ", "_", "'"]))
+def test_a_count_is_the_same_with_any_thousands_mark(number, mark):
+    assert whole(f"{number:,}".replace(",", mark)) == number
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "name,size\nuser,5\n", "lists no tables. It needs the columns rows and dim"),
+        ("a.csv", "rows,dim\n5,8\n1,000,8\n", "line 3: it has more cells than the header"),
+        ("a.csv", "rows,dim\n1.000,8\n", "line 2: rows: '1.000' is not a whole number"),
+        ("a.csv", "rows,dim\n5,\n", "line 2: dim is missing"),
+        ("a.csv", "name,rows,dim\na,5,8\na,6,8\n", "line 3: the table 'a' is listed twice"),
+        ("a.yaml", "- {rows: [1], dim: 8}", "table 1: rows takes one value"),
+        ("a.yaml", "- {rows: 5, dim: 8, pooling: max}", "'max' is not one of its values"),
+        ("a.yaml", "rows: 5", "table 1: write it like"),
+        ("a.yaml", "- {rows", "is not YAML"),
+    ],
+)
+def test_a_bad_list_of_tables_is_refused_with_its_place(tmp_path, name, text, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        Lookups(tables=written(tmp_path, name, text))
+
+
+def test_recorded_ids_are_read_long_wide_packed_or_as_arrays(tmp_path):
+    huge = 2**64 - 1
+    long = f"table,id\na,3\nother,x\nb,7\na,{huge}\na,0\n"
+    (tmp_path / "long.csv.gz").write_bytes(gzip.compress(long.encode()))
+    written(tmp_path, "wide.csv", f'label,b,a\n0.5,7.0,"[3, {huge}]"\n1,,0\n')
+    np.savez(tmp_path / "ids.npz", a=np.array([3, huge, 0], np.uint64), b=[[7]])
+    for name in ("long.csv.gz", "wide.csv", "ids.npz"):
+        assert [ids.tolist() for ids in read_ids(tmp_path / name, "ab")] == [[3, huge, 0], [7]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2\n", "has no header"),
+        ("a,b\n1,-2\n", "line 2: '-2' is not an id"),
+        ("a,b\n1,68fd1e64\n", "line 2: '68fd1e64' is not an id"),
+        ("table,id\na,1\n", "has no ids for b"),
+    ],
+)
+def test_a_bad_recording_is_refused(tmp_path, text, message):
+    with pytest.raises(UsageError, match=message):
+        read_ids(written(tmp_path, "ids.csv", text), "ab")
+
+
+def test_memory_is_counted_for_each_variant_and_replica_that_has_tables_of_its_own():
+    spec = Lookups(tables="uniform", table_count=8, max_rows=1 << 24, dim=124, dtypes="int8")
+    one, three = [Load(1, 1)], [Load(1, 1), Load(1, 3)]
+    memory.refuse_if_too_large(spec, one, 33 << 30, on_gpu=False)  # eager and accelerated
+    memory.refuse_if_too_large(spec, three, 33 << 30, on_gpu=True)
+    with pytest.raises(UsageError, match=r"the int8 model takes 16 GiB. With 2 sets .* 31 GiB is"):
+        memory.refuse_if_too_large(spec, one, 31 << 30, on_gpu=False)
+    with pytest.raises(UsageError, match="With 6 sets"):
+        memory.refuse_if_too_large(spec, three, 33 << 30, on_gpu=False)
