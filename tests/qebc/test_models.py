@@ -101,14 +101,16 @@ def bench(tmp_path, monkeypatch):
     gc.unfreeze()
 
 
-@pytest.mark.parametrize("dtype", ["int4", "fp16"])
-def test_every_variant_gives_eagers_output_or_is_refused_with_torchrecs_reason(bench, dtype):
+def test_every_variant_gives_eagers_output_or_is_refused_with_torchrecs_reason(bench):
     names = [name for name in VARIANTS if name not in ("compile", "aot")]
-    found = bench(variants=names, dtypes=dtype, dim=256, weighted=True, ragged=True)
-    reasons = {row["variant"]: row["reason"] for row in found["variant"] if row["status"] != "ok"}
-    assert "not supported column_wise for cpu" in reasons["qec_column_wise"]
-    assert reasons.keys() <= {"qec_column_wise", "column_wise" * (dtype == "fp16")}
-    assert {row["variant"] for row in found["timing"]} == {*names} - reasons.keys()
+    found = bench(variants=names, dtypes="int4", dim=256, weighted=True, ragged=True)
+    (refused,) = (row for row in found["variant"] if row["status"] != "ok")
+    assert "not supported column_wise for cpu" in refused["reason"]
+    assert {row["variant"] for row in found["timing"]} == {*names} - {"qec_column_wise"}
+
+
+def test_sharding_fp16_is_refused_in_plain_words(bench):
+    assert "fp16 has none" in bench(variants="row_wise", dtypes="fp16")["variant"][1]["reason"]
 
 
 def test_each_dtype_has_the_error_that_its_bits_imply(bench):

@@ -93,6 +93,7 @@ def test_a_count_is_the_same_with_any_thousands_mark(number, mark):
         ("a.csv", "rows,dim\n1.000,8\n", "line 2: rows: '1.000' is not a whole number"),
         ("a.csv", "rows,dim\n5,\n", "line 2: dim is missing"),
         ("a.csv", "name,rows,dim\na,5,8\na,6,8\n", "line 3: the table 'a' is listed twice"),
+        ("a.csv", "name,rows,dim\na,5,8\nTotal,5,8\n", "line 3: 'Total' looks like a sum"),
         ("a.yaml", "- {rows: [1], dim: 8}", "table 1: rows takes one value"),
         ("a.yaml", "- {rows: 5, dim: 8, pooling: max}", "'max' is not one of its values"),
         ("a.yaml", "rows: 5", "table 1: write it like"),
@@ -108,7 +109,7 @@ def test_recorded_ids_are_read_long_wide_packed_or_as_arrays(tmp_path):
     huge = 2**64 - 1
     long = f"table,id\na,3\nother,x\nb,7\na,{huge}\na,0\n"
     (tmp_path / "long.csv.gz").write_bytes(gzip.compress(long.encode()))
-    written(tmp_path, "wide.csv", f'label,b,a\n0.5,7.0,"[3, {huge}]"\n1,,0\n')
+    written(tmp_path, "wide.csv", f'label,B,a\n0.5,7.0,"[3, {huge}]"\n1,,0\n')
     np.savez(tmp_path / "ids.npz", a=np.array([3, huge, 0], np.uint64), b=[[7]])
     for name in ("long.csv.gz", "wide.csv", "ids.npz"):
         assert [ids.tolist() for ids in read_ids(tmp_path / name, "ab")] == [[3, huge, 0], [7]]
@@ -120,6 +121,7 @@ def test_recorded_ids_are_read_long_wide_packed_or_as_arrays(tmp_path):
         ("1,2\n", "has no header"),
         ("a,b\n1,-2\n", "line 2: '-2' is not an id"),
         ("a,b\n1,68fd1e64\n", "line 2: '68fd1e64' is not an id"),
+        ('a,b\n1,"12,345"\n', "'12,345' is not an id"),
         ("table,id\na,1\n", "has no ids for b"),
     ],
 )

@@ -33,7 +33,7 @@ class Model:
         """A QEBC, or with `pooled` off a QEC, with tables of its own."""
         configs = [self._config(index, dtype, pooled) for index in range(len(self.tables))]
         # Sharding needs scale and bias apart in the state_dict. It changes nothing else.
-        options = {"device": self.device, "quant_state_dict_split_scale_bias": dtype != "fp16"}
+        options = {"device": self.device, "quant_state_dict_split_scale_bias": True}
         if pooled:
             module = EmbeddingBagCollection(configs, self.weighted, **options)
         else:

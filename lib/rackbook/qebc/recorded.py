@@ -21,13 +21,15 @@ def read_ids(path: Path, names: Sequence[str]) -> list[Any]:
     """For each table, its ids in the order recorded, as unsigned 64-bit integers."""
     import numpy as np
 
-    found: dict[str, Any] = _arrays(path, names) if zipfile.is_zipfile(path) else {}
-    if not zipfile.is_zipfile(path):
+    found: dict[str, Any] = {name: array("Q") for name in names}
+    if zipfile.is_zipfile(path):
+        found |= _arrays(path, names)
+    else:
         for count, (name, value) in enumerate(_cells(path, names)):
-            found.setdefault(name, array("Q")).append(value)
+            found[name].append(value)
             if count >= MAX_IDS:
                 raise UsageError(f"{path} has over {MAX_IDS:,} ids, which is the limit.")
-    if absent := [name for name in names if not len(found.get(name, ()))]:
+    if absent := [name for name in names if not len(found[name])]:
         raise UsageError(f"{path} has no ids for {listing(absent)}. It needs some for each table.")
     return [np.asarray(found[name], np.uint64) for name in names]
 
@@ -56,29 +58,39 @@ def _arrays(path: Path, names: Sequence[str]) -> dict[str, Any]:
 
 
 def _cells(path: Path, names: Sequence[str]) -> Iterator[tuple[str, int]]:
-    known = set(names)
+    known = {name.casefold(): name for name in names} | {name: name for name in names}
+
+    def table(cell: str) -> str | None:
+        return known.get(cell) or known.get(cell.casefold())
 
     def is_long(header: list[str]) -> bool:
         return {"table", "id"} <= set(map(squash, header))
 
     try:
         with files.open_text(path) as file:
-            rows = csv_rows(file, lambda cells: is_long(cells) or known <= set(cells), path)
+            rows = csv_rows(file, lambda it: is_long(it) or {*names} <= {*map(table, it)}, path)
             _, header = next(rows, (0, []))
             if not header:
                 raise UsageError(f"{path} has no header. {_HINT} The tables are {listing(names)}.")
-            long, columns = is_long(header), list(map(squash, header))
+            long = is_long(header)
+            columns = list(map(squash if long else table, header))
             for number, cells in rows:
-                row = dict(zip(columns if long else header, cells, strict=False))
-                for name, cell in [(row.get("table"), row.get("id", ""))] if long else row.items():
-                    for word in re.findall(r"[^\s,\[\]]+", cell) if name in known else ():
-                        yield str(name), _id(word, f"{path}, line {number}")
+                row = dict(zip(columns, cells, strict=False))
+                pairs = [(table(row.get("table", "")), row.get("id", ""))] if long else row.items()
+                for name, cell in pairs:
+                    # Only brackets make a list: 12,345 could be one id or two.
+                    words = re.findall(r"[^\s,\[\]]+", cell) if cell[:1] == "[" else [cell]
+                    if name and cell:
+                        yield from ((name, _id(word, path, number)) for word in words)
     except files.READ_ERRORS as error:
         raise UsageError(f"cannot read {path}: {error}.") from None
 
 
-def _id(word: str, place: str) -> int:
+def _id(word: str, path: Path, line: int) -> int:
     digits = word.removesuffix(".0")  # pandas writes a column with gaps as floats
     if not (digits.isascii() and digits.isdigit() and len(digits) <= 20 and int(digits) < 1 << 64):
-        raise UsageError(f"{place}: {word[:40]!r} is not an id. Ids are whole numbers, from 0 up.")
+        raise UsageError(
+            f"{path}, line {line}: {word[:40]!r} is not an id. Write one in digits, such as 1700, "
+            "or several as [3 1700]."
+        )
     return int(digits)

@@ -58,6 +58,10 @@ def read_tables(path: Path) -> TableList:
         ignored |= {key: None for key, _ in entry if key and squash(key) not in _COLUMNS}
         try:
             table = _table(entry, f"table_{len(tables)}")
+            if squash(table.name) in ("total", "totals", "grandtotal", "sum"):
+                raise UsageError(
+                    f"{table.name!r} looks like a sum of the others. Remove or rename it."
+                )
             if tables.setdefault(table.name, table) is not table:
                 raise UsageError(f"the table {table.name!r} is listed twice. Keep one.")
         except UsageError as error:

@@ -55,7 +55,14 @@ class Builder:
             case "qec":
                 return self.model.quantized(self.dtype, pooled=False)
         whole = self.build("qec" if name.startswith("qec_") else "eager")
-        return _sharded(whole, name.removeprefix("qec_"), self.shards, self.model)
+        try:
+            return _sharded(whole, name.removeprefix("qec_"), self.shards, self.model)
+        except AttributeError as error:
+            if self.dtype != "fp16":
+                raise
+            raise ValueError(
+                f"sharding needs a scale and bias, and fp16 has none ({error})"
+            ) from error
 
 
 class _Holder(torch.nn.Module):
@@ -77,8 +84,7 @@ def _sharded(module: Any, sharding: str, shards: int, model: Model) -> Serve:
     set_propogate_device(True)  # else TorchRec takes every shard to be on a GPU
     pooled = hasattr(module, "embedding_bags")
     # Where the two modules disagree on this, loading works and the output is wrong.
-    apart = any(name.endswith("qscale") for name in module.state_dict())
-    split = {fused_params.FUSED_PARAM_QUANT_STATE_DICT_SPLIT_SCALE_BIAS: apart}
+    split = {fused_params.FUSED_PARAM_QUANT_STATE_DICT_SPLIT_SCALE_BIAS: True}
     kind = QuantEmbeddingBagCollectionSharder if pooled else QuantEmbeddingCollectionSharder
     sharder = kind(fused_params=split)
     places = {
