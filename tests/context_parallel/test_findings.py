@@ -18,7 +18,7 @@ def found(counts, timings=None):
     return {finding.code: finding for finding in cp.explain(counts, timings)}
 
 
-def samples(launches=3, slow_rank=1.0, host_share=0.1):
+def samples(launches=3, slow_rank=1.0, launch_bound=False):
     """A block takes 100 µs, and every second iteration is disturbed."""
     rows = [
         {"launch": launch, "plan": name, "share": share, "rank": share, "host": f"node{share}"}
@@ -28,8 +28,7 @@ def samples(launches=3, slow_rank=1.0, host_share=0.1):
         for name, made in COUNTS.plans.items()
         for share, work in enumerate(made.work)
     ]
-    table = pd.DataFrame(rows).assign(gather_us=2000.0, complete=True)
-    return table.assign(host_us=table["time_us"] * host_share)
+    return pd.DataFrame(rows).assign(gather_us=2000.0, launch_bound=launch_bound, complete=True)
 
 
 def timings(rows, **changes):
@@ -107,10 +106,10 @@ def test_one_launch_gives_no_verdict():
 
 
 @pytest.mark.parametrize(
-    ("host_share", "cause"), [(0.1, "slow or busy"), (1, "waited for the host")]
+    ("launch_bound", "cause"), [(False, "slow or busy"), (True, "waited for the host")]
 )
-def test_a_slow_rank_is_named_where_times_leave_the_prediction(host_share, cause):
-    finding = found(COUNTS, timings(samples(slow_rank=1.5, host_share=host_share)))[
+def test_a_slow_rank_is_named_where_times_leave_the_prediction(launch_bound, cause):
+    finding = found(COUNTS, timings(samples(slow_rank=1.5, launch_bound=launch_bound)))[
         "off-prediction"
     ]
     assert "rank 2 on node2 is the slowest" in finding.text

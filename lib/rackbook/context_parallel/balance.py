@@ -32,7 +32,7 @@ def balanced(mask: Mask, ranks: int) -> Ints:
     if rows.busiest(shares) > limit * _WORTH_SCATTERING:
         shares = min(shares, _trade(rows, _longest_first(rows, ranks), limit), key=rows.busiest)
     owner = np.empty(mask.blocks, np.int64)
-    owner[shares[np.argsort(shares.min(axis=1))]] = np.arange(ranks)[:, None]
+    owner[shares[np.argsort(shares.min(axis=1))]] = np.arange(ranks)[:, None]  # by first block
     return owner
 
 
@@ -84,6 +84,7 @@ def _halve(rows: _Rows, blocks: Ints, ranks: int, limit: int) -> Iterator[Ints]:
     step[:, 0] += laid[:, :width].sum(axis=1) - round(mean * inside)
     miss = np.abs(np.cumsum(step, axis=1, out=step), out=step)
     allowed = max(0, limit - mean) * inside / math.ceil(math.log2(ranks))  # this level's part
+    # The plain order comes first, and where many places are close it alone offers enough.
     close = np.flatnonzero(miss <= max(int(allowed), miss.min()))[: len(blocks)]
     order, moves = np.divmod(close, len(blocks))
     begin, end = (moves + 1) % len(blocks), (moves + 1 + width) % len(blocks)

@@ -17,6 +17,7 @@ from rackbook.launch.rank import Rank
 from rackbook.timing import time_calls
 
 _GPU_CALLS = 10  # back to back in one timing, so that the host runs ahead of the device
+_LAUNCH_BOUND = 0.8  # the share of a call's time that the host spent on launching it
 _QUERY, _KEY, _VALUE, _GRADIENT = range(4)
 
 Step = Callable[[], list[Tensor]]
@@ -71,9 +72,9 @@ class Bench:
             for turn in range(turns):
                 dist.barrier()
                 if turn == own_turn:
-                    timing = time_calls([step] * (_GPU_CALLS if key.is_cuda else 1), key.device)
+                    timing = _time(step, key.device)
             dist.barrier()  # what comes next must not disturb those still being timed
-            yield {"share": share, **timing._asdict(), "gather_us": gather_us}
+            yield {"share": share, **timing, "gather_us": gather_us}
 
     def _own_tokens(self, plan: Plan) -> Ints:
         own: Ints = plan.permutation.reshape(self._rank.world_size, -1)[self._rank.index]
@@ -124,6 +125,18 @@ class Bench:
             dist.all_reduce(by_key)
             found += by_key.split(1)
         return found
+
+
+def _time(step: Step, device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        time_us, host_us = time_calls([step] * _GPU_CALLS, device)
+        return {"time_us": time_us, "launch_bound": host_us >= _LAUNCH_BOUND * time_us}
+    wall_us, thread_us = time_calls([step], device)
+    # Where one thread does all the work, its own clock leaves out what other programs took.
+    return {
+        "time_us": thread_us if torch.get_num_threads() == 1 else wall_us,
+        "launch_bound": False,
+    }
 
 
 def _step(

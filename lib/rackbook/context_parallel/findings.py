@@ -61,10 +61,9 @@ def _padding(counts: Counts) -> Iterator[Finding]:
     if len(padded := batches[batches["padding"] > 0]):
         most, study = padded.loc[padded["padding"].idxmax()], counts.study
         which = f"{len(padded):,} of the {len(batches):,} batches are padded, the most"
+        much = batches["padding"].sum() > _MUCH_PADDING * batches["tokens"].sum()
         yield Finding(
-            "warning"
-            if batches["padding"].sum() > _MUCH_PADDING * batches["tokens"].sum()
-            else "info",
+            "warning" if much else "info",
             "padded",
             f"{which if len(batches) > 1 else 'The sequence is padded'} from {most['tokens']:,} to "
             f"{most['tokens'] + most['padding']:,} tokens, so that each rank has the same number "
@@ -80,11 +79,12 @@ def _coarse_blocks(counts: Counts) -> Iterator[Finding]:
     least, plan = counts.summary["imbalance"].min(), counts.plans["balanced"]
     if least > _NEAR_BOUND:
         share = count(plan.mask.blocks // plan.ranks, "block")
-        text = (
-            f"No plan gets below an imbalance of {least:.2f}: with {share} of queries a rank, the"
+        yield Finding(
+            "info",
+            "coarse-blocks",
+            f"The best imbalance is still {least:.2f}: with {share} of queries a rank, the pieces "
+            "are too coarse. Use fewer ranks, smaller blocks or longer sequences.",
         )
-        text += " pieces are too coarse. Use fewer ranks, smaller blocks or longer sequences."
-        yield Finding("info", "coarse-blocks", text)
 
 
 def _wrong_results(timings: Timings) -> Iterator[Finding]:
@@ -104,9 +104,7 @@ def _measured_gain(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
     usual, best = (rows[rows["plan"] == plan] for plan in (BASELINE, name))
     if usual.empty or best.empty:
         return
-    attention, gather = (
-        format_time(ms.median() * 1e3) for ms in (best["attention_ms"], rows["gather_ms"])
-    )
+    attention = format_time(best["attention_ms"].median() * 1e3)
     text = f"On the typical batch ({timings.label}) attention takes {attention} under {name}"
     if name != BASELINE:
         change = stats.compare(best["attention_ms"], usual["attention_ms"])
@@ -120,6 +118,7 @@ def _measured_gain(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
         text += f": {change.ratio:.2f} × as fast as {BASELINE} ({doubt}), where counting predicts"
         text += f" {predicted:.2f}"
     if timings.processes > 1:
+        gather = format_time(rows["gather_ms"].median() * 1e3)
         text += f". Gathering all keys and values, the same under any plan, takes {gather} more"
     yield Finding("info", "measured-time", f"{text}.", [name])
 
@@ -134,7 +133,7 @@ def _prediction(timings: Timings, rows: pd.DataFrame) -> Finding:
     name = miss.idxmax()
     shares = timings.shares[timings.shares["plan"] == name]
     rank, host = shares.groupby(["rank", "host"])["attention_ms"].median().idxmax()
-    if timings.device == "cuda" and shares["launch_bound"].any():
+    if shares["launch_bound"].any():
         cause = "The GPUs waited for the host to launch their work: raise batch_size or heads."
     else:
         cause = (

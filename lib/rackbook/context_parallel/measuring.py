@@ -24,7 +24,6 @@ QUICK_COMPILE = {
 _CPU_FLOPS, _SHARE_S = 3.5e10, 0.01
 _MOST_CPU_S = 300
 _CPU_PROCESSES = 4  # on a node, even with fewer cores; with more, up to four times as many
-_LAUNCH_BOUND = 0.8  # the share of a call's time that the host spent on launching it
 
 _SHARES = ["launch", "plan", "rank", "host", "work_blocks", "attention_ms", "gather_ms"]
 _SHARES += ["launch_bound", "complete"]
@@ -142,13 +141,13 @@ def by_share(samples: pd.DataFrame, counts: Counts) -> pd.DataFrame:
     timed = samples.dropna(subset="share")
     if timed.empty:
         return Timings().shares
-    best = timed.loc[timed.groupby(["launch", "plan", "share"], sort=False)["time_us"].idxmin()]
-    gathers = timed.groupby(["launch", "plan", "share"], sort=False)["gather_us"].median()
+    iterations = timed.groupby(["launch", "plan", "share"], sort=False)
+    best = timed.loc[iterations["time_us"].idxmin()]
     rows = best.assign(
         rank=best["share"].astype(int),
         attention_ms=best["time_us"] / 1e3,
-        gather_ms=gathers.to_numpy() / 1e3,
-        launch_bound=best["host_us"] >= _LAUNCH_BOUND * best["time_us"],
+        gather_ms=iterations["gather_us"].median().to_numpy() / 1e3,
+        launch_bound=best["launch_bound"].astype(bool),
     )
     # Where a launch broke off, the rank that is missing may well have been the slowest.
     whole = rows.groupby(["launch", "plan"])["rank"].transform("size") == counts.study.ranks
