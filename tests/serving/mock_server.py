@@ -73,12 +73,14 @@ class Mock:
     cached_share: float = 0
     buffered: bool = False
     keep_alive: bool = False  # otherwise it closes without saying so, as llama-server does
+    tls: object = None  # an SSLContext
     models: tuple = (MODEL,)
     # Raw bytes to answer a request with, in place of a stream. No bytes at all make it hang.
     fault: Callable[[Request], bytes | None] = lambda _: None
     seen: list = field(default_factory=list)
     record: bool = True
     tokens: int = 0
+    connections: int = 0
 
     def __enter__(self):
         self._loop = uvloop.new_event_loop()
@@ -102,10 +104,14 @@ class Mock:
     async def listen(self):
         self._slots = asyncio.Semaphore(self.slots) if self.slots else nullcontext()
         self._gathered, self._in_flight = asyncio.Event(), 0
-        self._server = await asyncio.start_server(self._connection, "127.0.0.1", 0, backlog=4096)
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(
+            self._connection, "127.0.0.1", 0, backlog=4096, ssl=self.tls
+        )
+        port = self._server.sockets[0].getsockname()[1]
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{port}"
 
     async def _connection(self, reader, writer):
+        self.connections += 1
         with suppress(OSError, RuntimeError, asyncio.IncompleteReadError, asyncio.CancelledError):
             while await self._answer(reader, writer) and self.keep_alive:
                 pass

@@ -67,8 +67,10 @@ def test_each_deployment_wins_where_it_serves_more_for_each_gpu():
     verdicts = [text for code, text in found(launches(*dense, *quick)) if code in ("wins", "level")]
     assert verdicts[0].startswith("From 10.0 to")
     assert "dense wins" in verdicts[0]
-    assert "hint and no verdict" in verdicts[0]
     assert "to 100 tokens/s a user, quick wins" in verdicts[-1]
+    texts = dict(found(launches(*dense, *quick)))
+    assert "dense serves the most: 1,000 tokens/s a GPU" in texts["best-within-limits"]
+    assert "few-launches" in texts
 
 
 def test_nobody_wins_by_noise_even_where_the_frontier_is_steep():

@@ -1,6 +1,9 @@
 """What is settled before a sweep: the address, the model, the key and the fields."""
 
+import shutil
 import socket
+import ssl
+import subprocess
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,6 +14,7 @@ from rackbook.serving import Sweep, small_model
 from rackbook.serving.endpoint import locate, parse_urls
 from serving.measuring import everything_in, outcome
 from serving.mock_server import Mock, reply
+from support import need
 
 
 @pytest.fixture
@@ -99,6 +103,20 @@ def test_secrets_reach_the_server_and_nothing_else_even_when_it_echoes_them(stat
     assert "token=[hidden]" in said
     assert ("refused the key" in said) == (status == 401)
     assert "hush" not in said + everything_in(Path("outputs"))
+
+
+def test_https_needs_a_trusted_certificate_and_reuses_its_connections(monkeypatch):
+    need(shutil.which("openssl"), "openssl is not installed")
+    making = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=mock"
+    subprocess.run([*making.split(), "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert.pem", "key.pem")
+    with Mock(tls=tls, keep_alive=True) as mock:
+        with pytest.raises(rackbook.Error, match=r"TLS failed: .*certificate"):
+            outcome(url=mock.url)
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        assert outcome(url=mock.url, requests=12).summary["errors"].item() == 0
+    assert mock.connections < 12
 
 
 def test_a_key_does_not_follow_a_redirect(monkeypatch):

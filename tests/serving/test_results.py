@@ -119,6 +119,17 @@ def test_a_csv_file_is_read_in_its_own_units_and_marks(rows):
     ]
 
 
+def test_aiperfs_copies_for_each_phase_and_its_adjusted_rows_are_not_taken_for_the_result():
+    def export(throughput):
+        ttft = "Time to First Token (error-adjusted) (ms),inf\nTime to First Token (ms),7"
+        return f"Metric,avg\n{ttft}\nOutput Token Throughput (tokens/sec),{throughput}"
+
+    for folder, throughput in {".": 50, "phases/profiling": 50, "phases/warmup": 9}.items():
+        write(f"r/{folder}/profile_export_aiperf.csv", export(throughput))
+    summary = outcome(results="r").summary
+    assert summary[["output_tokens_per_s", "ttft_ms_mean"]].to_numpy().tolist() == [[50, 7]]
+
+
 def test_damaged_and_foreign_files_are_named_and_the_rest_is_read():
     write("r/good.json", vllm(1))
     write("r/cut.json", json.dumps(vllm(2))[:-9])

@@ -41,14 +41,13 @@ class Client:
 
     async def models(self) -> Row:
         """The names that the server lists, or why it does not."""
+        url = self.endpoint.url("/models")
+        patience = aiohttp.ClientTimeout(min(self._timeout, 3 * _CONNECT_S), connect=_CONNECT_S)
         try:
-            async with (
-                asyncio.timeout(min(self._timeout, _CONNECT_S)),
-                self.session.get(self.endpoint.url("/models"), allow_redirects=False) as response,
-            ):
+            async with self.session.get(url, allow_redirects=False, timeout=patience) as response:
                 await _refuse_failure(response)
                 listed = orjson.loads(await _read(response))["data"]
-                return {"models": [self.endpoint.quote(model["id"]) for model in listed]}
+                return {"models": [str(model["id"]) for model in listed]}
         except (StreamError, aiohttp.ClientError, OSError) as error:
             return self._failure(error)
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -115,6 +114,8 @@ class Client:
         elif isinstance(error, aiohttp.ClientConnectorError):
             known = (error.errno or 0) > 0
             kind, message = "connect", os.strerror(error.errno or 0) if known else str(error)
+        elif isinstance(error, aiohttp.ConnectionTimeoutError):
+            kind, message = "connect", f"no connection in {_CONNECT_S} s"
         elif isinstance(error, TimeoutError):
             kind, message = "timeout", f"no token came for {self._timeout:g} s"
         elif isinstance(error, aiohttp.ClientResponseError):

@@ -66,6 +66,7 @@ def _timing(rows: pd.DataFrame) -> Doubts:
         yield "warning", "buffered-stream", text
     sound = rows[rows["fault"].isna()]
     filled = sound["in_flight"] / sound["concurrency"].astype("float64")
+    filled = filled.where(sound["errors"].fillna(0) == 0)  # other tools time no failed request
     if len(thin := sound[(filled < 0.75) & sound["rate"].isna()]):
         worst = thin.loc[filled[thin.index].idxmin()]
         text = (
@@ -113,7 +114,10 @@ def _lengths(rows: pd.DataFrame) -> Doubts:
     asked = rows["asked_input_tokens"]
     extra = rows["input_tokens"] - asked
     if len(off := rows[(extra < -_OFF * asked) | (extra > _OFF * asked + _TEMPLATE_TOKENS)]):
-        text = f"prompts count {_against(off, 'input_tokens')}. Adjust input_tokens to make up."
+        text = (
+            f"prompts count {_against(off, 'input_tokens')}. Check that the server does not cut "
+            "them, and otherwise ask for a length that makes up the difference."
+        )
         yield "warning", "input-length", text
 
     template = extra.clip(0, _TEMPLATE_TOKENS).fillna(_TEMPLATE_TOKENS)

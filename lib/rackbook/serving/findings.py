@@ -28,7 +28,7 @@ def explain(measured: Measurement, sweep: Sweep) -> list[Finding]:
         found += _unstable(name, frontier.sound(rows))
         if len(points := frontier.sound(summary[summary["deployment"] == name])):
             found += [_knee(name, points), *_limits(name, points, sweep)]
-    return [*_comparison(summary, launches), *at_most(found)]
+    return [*_comparison(summary, launches, sweep), *at_most(found)]
 
 
 def _serves(point: pd.Series) -> str:
@@ -89,7 +89,7 @@ def _unstable(name: str, launches: pd.DataFrame) -> Iterator[Finding]:
         yield Finding("warning", "unstable", text, [name])
 
 
-def _comparison(summary: pd.DataFrame, launches: pd.DataFrame) -> Iterator[Finding]:
+def _comparison(summary: pd.DataFrame, launches: pd.DataFrame, sweep: Sweep) -> Iterator[Finding]:
     points = frontier.sound(summary).dropna(subset=SPEED)
     if points["deployment"].nunique() < 2:
         return
@@ -103,21 +103,44 @@ def _comparison(summary: pd.DataFrame, launches: pd.DataFrame) -> Iterator[Findi
     yield from _unlike(points)
 
     margin = frontier.margin(launches)
+    verdicts = list(_by_speed(points, by, unit, margin))
+    if sweep.max_ttft_ms or sweep.max_itl_ms:
+        verdicts[:0] = _within_limits(points, by, unit, margin)
+    yield from verdicts
+    if points["launches"].min() < stats.MIN_LAUNCHES and any(v.code != "level" for v in verdicts):
+        text = "Some points have under three launches, so a narrow win may be chance."
+        yield Finding("info", "few-launches", text)
+
+
+def _within_limits(points: pd.DataFrame, by: str, unit: str, margin: float) -> Iterator[Finding]:
+    met = points[points["meets_limits"].fillna(False)].sort_values(by, ascending=False)
+    if (best := met.drop_duplicates("deployment")).empty:
+        return
+    close = best[best[by] * (1 + margin) >= best[by].iloc[0]]
+    names, most = list(close["deployment"]), f"{format_number(best[by].iloc[0])} {unit}"
+    if names[1:]:
+        text = f"Within the limits, {listing(names)} are too close to call, at about {most}."
+        yield Finding("info", "level", text, names)
+        return
+    others = [f"{format_number(row[by])} for {row['deployment']}" for _, row in best[1:].iterrows()]
+    text = f"Within the limits, {names[0]} serves the most: {most} at {at(close)}"
+    text += f", against {listing(others, 3)}." if others else ". No other is seen to meet them."
+    yield Finding("info", "best-within-limits", text, names)
+
+
+def _by_speed(points: pd.DataFrame, by: str, unit: str, margin: float) -> Iterator[Finding]:
     leads = list(frontier.leads(points, by, margin))
-    few = " With under three launches each, this is a hint and no verdict."
     for lead in [lead for lead in leads if lead.high > _SLIVER * lead.low] or leads[:1]:
-        speeds = f"From {format_number(lead.low)} to {format_number(lead.high)} tokens/s a user"
-        best = f"{format_number(lead.best)} {unit} at {format_number(lead.speed)}"
+        low, high, speed = map(format_number, (lead.low, lead.high, lead.speed))
+        text = f"{f'At {low}' if low == high else f'From {low} to {high}'} tokens/s a user, "
         if lead.names[1:]:
-            text = f"{speeds}, {listing(lead.names)} are too close to call."
-        elif lead.runner_up:
-            text = (
-                f"{speeds}, {lead.names[0]} wins: {best}, against {format_number(lead.runner_up)}."
-            )
+            text += f"{listing(lead.names)} are too close to call."
         else:
-            text = f"{speeds}, {lead.names[0]} wins, with {best}: no other is that fast."
-        if not lead.names[1:] and points["launches"].min() < stats.MIN_LAUNCHES:
-            text, few = text + few, ""
+            text += f"{lead.names[0]} wins. At {speed} it serves {format_number(lead.best)} {unit}"
+            rival = format_number(lead.runner_up)
+            text += (
+                f", and the next best {rival}." if lead.runner_up else ". No other is that fast."
+            )
         yield Finding("info", "level" if lead.names[1:] else "wins", text, lead.names)
 
 

@@ -19,7 +19,7 @@ MAX_CHARACTERS = 2 << 30
 _HEAD = (
     16 << 20
 )  # raw records beside a summary can be huge, and show within this that they are none
-_MARKS = re.compile(r'output.token.throughput|"output_throughput"|"benchmarks"', re.I)
+_MARKS = re.compile(r'"(output_(token_)?throughput|benchmarks)"|output token throughput', re.I)
 _TO_MS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "seconds": 1e3}
 _NVIDIA_TIMES = {
     "ttft_ms": "time_to_first_token",
@@ -191,7 +191,9 @@ def _nvidia_settings(document: dict[str, Any]) -> Point:
     config = _at(document, "input_config") or {}
     phases = config.get("phases") or []
     measured = [p for p in phases if "warmup" not in (_at(p, "kind"), _at(p, "name"))]
-    load = measured[-1] if measured else _at(config, "perf_analyzer.stimulus", "loadgen") or config
+    # The totals of several measured phases belong to no one load.
+    load = measured[0] if len(measured) == 1 else _at(config, "perf_analyzer.stimulus", "loadgen")
+    load = load or config
     synthetic = ["datasets.0.prompts.isl.mean", "input.prompt.input_tokens.mean"]
     synthetic += ["input.synthetic_tokens.mean", "synthetic_input_tokens_mean"]
     from_file = _at(config, "input.file", "input_file", "input_dataset", "input.public_dataset")
@@ -218,7 +220,8 @@ def _nvidia_csv(text: str, path: Path) -> Iterator[Point]:
     metrics: dict[str, Any] = {}
     columns: list[str] = []
     for label, *cells in filter(None, csv.reader(text.split("\n"), delimiter=header[1])):
-        name, _, unit = label.strip().lower().partition("(")
+        # The unit is in the last brackets: `Time to First Token (error-adjusted) (ms)` is another.
+        name, unit, *_ = *re.split(r"\((?=[^(]*$)", label.strip().lower()), ""
         if name == "metric":
             columns = [cell.strip().lower().replace("value", "avg") for cell in cells]
         elif len(cells) > len(columns) > 0 and any(cells[len(columns) :]) and "token" in name:

@@ -42,21 +42,28 @@ def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFram
             read.pop(path, None)
             damaged[path] = f"{path} ({error})"
 
-    # These tools write each result twice, and the CSV file is rounded.
-    twins = {path.with_suffix(".csv") for path in read if read[path] and path.suffix == ".json"}
-    rows = [_earlier(run, sweep) for run in runs.values() if "launches" in run.tables]
-    rows += _deployments({path: found for path, found in read.items() if path not in twins})
+    rows = [earlier for run in runs.values() if len(earlier := _earlier(run, sweep))]
+    rows += _deployments({path: found for path, found in read.items() if _is_main(path, read)})
     if not rows:
         raise UsageError(
             f"results: nothing to read in {listing([*damaged.values(), *read, *runs], 4)}. Give a "
             "folder of this notebook, or the JSON that genai-perf, aiperf, guidellm or vllm bench "
             "serve saved."
         )
-    # A run that itself read results holds copies of them.
+    # A run that itself read results holds copies of them, without their requests.
     together = pd.concat([part.assign(part=number) for number, part in enumerate(rows)])
-    own = together.groupby(["source", "load", "output_tokens_per_s"], dropna=False)["part"]
-    together = together[together["part"] == own.transform("max")]
+    together["rank"] = together["part"] + len(rows) * together["good_share"].notna()
+    copies = together.groupby(["source", "load", "output_tokens_per_s"], dropna=False)["rank"]
+    together = together[together["rank"] == copies.transform("max")]
     return points.table(_told_apart(together, taken)), list(_left_out(read, damaged))
+
+
+def _is_main(path: Path, read: dict[Path, list[Point]]) -> bool:
+    """NVIDIA's tools write a result again as rounded CSV, and aiperf again for each phase."""
+    originals = [path.with_suffix(".json")] if path.suffix == ".csv" else []
+    if path.parent.parent.name == "phases":
+        originals.append(path.parents[2] / path.name)
+    return not any(map(read.get, originals))
 
 
 def _saved_run(folder: Path) -> Result | None:
@@ -68,8 +75,8 @@ def _saved_run(folder: Path) -> Result | None:
 
 def _earlier(run: Result, sweep: Sweep) -> pd.DataFrame:
     """A saved run's points, held against today's limits."""
-    launches = run.tables["launches"]
-    if "output_tokens_per_s" not in launches:  # another notebook's
+    launches = run.tables.get("launches")
+    if launches is None or "output_tokens_per_s" not in launches:  # another notebook's
         return points.table([])
     measured = run.tables["requests"].groupby(points.POINT) if "requests" in run.tables else []
     good = {
@@ -166,9 +173,10 @@ def _left_out(read: dict[Path, list[Point]], damaged: dict[Path, str]) -> Iterat
     if damaged:
         text = f"Damaged, and left out: {listing(damaged.values(), 4)}. Copy again, or run again."
         yield Finding("warning", "damaged-result", text, list(damaged))
-    # Each tool leaves inputs, logs and raw records beside its result.
+    # Each tool leaves inputs and raw records beside its result, and aiperf sums up its sweeps.
     with_result = {path.parent for path, found in read.items() if found}
-    foreign = [path for path in read if path.parent not in with_result and _DATA.search(path.name)]
+    others = (path for path in read if path.parent not in with_result and _DATA.search(path.name))
+    foreign = [path for path in others if not path.name.startswith("profile_export_aiperf_")]
     if foreign:
         text = f"Not results of a known tool, and left out: {listing(foreign, 4)}."
         yield Finding("warning", "not-a-result", text, foreign)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -119,16 +120,16 @@ def _parse(line: str, place: str) -> Prompt:
     except (ValueError, RecursionError):
         raise UsageError(f"{place} is not JSON. Write one whole object on each line.") from None
     record = record if isinstance(record, dict) else {"prompt": record}
-    text = next((record[key] for key in _TEXT_KEYS if key in record), None)
+    text = next((record[key] for key in _TEXT_KEYS if record.get(key)), None)
     messages = record.get("messages")
-    if messages is None and isinstance(text, str) and text:
+    if messages is None and isinstance(text, str):
         messages = [{"role": "user", "content": text}]
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UsageError(f'{place} needs a "prompt" of text, or "messages" that each have a role.')
     length = next((record[key] for key in _LENGTH_KEYS if key in record), None)
-    if length is not None and (type(length) is not int or not 1 <= length <= 10_000_000):
+    if length is not None and not re.fullmatch(r"[1-9]\d{0,6}(\.0)?", str(length)):
         raise UsageError(f"{place}: {length!r} is not a number of output tokens, such as 150.")
-    return Prompt(messages, length)
+    return Prompt(messages, length and int(float(length)))
 
 
 def _is_message(message: Any) -> bool:

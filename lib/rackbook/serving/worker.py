@@ -32,7 +32,7 @@ def arrivals(rate: float, requests: int, seed: str) -> list[float]:
     return [time * requests / rate / span for time in times]
 
 
-class Share:
+class Part:
     """One process's part of a point. `task` is described in `pool.Clients.run`."""
 
     def __init__(self, client: Client, task: dict[str, Any]) -> None:
@@ -116,7 +116,7 @@ async def _serve() -> None:
             clients[endpoint.name] = Client(endpoint, task["timeout"])
         client = clients[endpoint.name]
         client.endpoint = endpoint
-        work = Share(client, task).run() if "requests" in task else client.models()
+        work = Part(client, task).run() if "requests" in task else client.models()
         _report({"done": await work})
 
 
