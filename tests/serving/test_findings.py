@@ -51,6 +51,8 @@ def test_the_knee_and_the_highest_load_within_the_limits_are_named():
     assert "knee at concurrency 8, with 770 tokens/s" in texts["knee"]
     assert "up to concurrency 64, where it serves 800 tokens/s" in texts["meets-limits"]
     assert "has not levelled off" in dict(found(launches(*rows[:2])))["no-knee"]
+    failed = dict(found(launches(*rows[:2], ("a", 64, 9, 9, {"errors": 90}))))
+    assert "higher loads" not in failed["no-knee"]
 
 
 @pytest.mark.parametrize(
@@ -162,5 +164,5 @@ def test_the_pareto_plot_marks_each_load_and_uses_gpus_only_where_all_are_known(
 def test_points_that_lack_figures_are_still_drawn_or_explained():
     failed = launches(("a", 1, 0, None, {"errors": 100, "requests_per_s": 0}))
     assert "No point" in plot_pareto(failed, Sweep()).text
-    assert "No request" in plot_load(failed, Sweep()).text
+    assert "No point" in plot_load(failed, Sweep()).text
     assert plot_load(launches(("a", 1, None, None)), Sweep()).png()

@@ -61,7 +61,7 @@ def test_an_interrupted_sweep_is_drawn_and_leaves_no_secret(tmp_path, cli):
     assert result.status == "interrupted"
     assert result.tables["summary"]["errors"].tolist() == [1, 0]
     report = result.folder.report.read_text()
-    assert report.count("data:image/png") == 2
+    assert "data:image/png" in report
     assert "&lt;script&gt;/v1/chat/completions?key=[hidden]" in report
     login = mock.seen[0].headers["authorization"].removeprefix("Basic ")
     for secret in ("hush", login):

@@ -26,8 +26,10 @@ def explain(measured: Measurement, sweep: Sweep) -> list[Finding]:
     for name, rows in launches.groupby("deployment", sort=False):
         found += doubts(name, rows, requests[requests["deployment"] == name])
         found += _unstable(name, frontier.sound(rows))
-        if len(points := frontier.sound(summary[summary["deployment"] == name])):
-            found += [_knee(name, points), *_limits(name, points, sweep)]
+        tried = summary[summary["deployment"] == name]
+        if len(points := frontier.sound(tried)):
+            at_top = points.index[-1] == tried.index[-1]  # no higher load was tried and left out
+            found += [_knee(name, points, at_top), *_limits(name, points, sweep, at_top)]
     return [*_comparison(summary, launches, sweep), *at_most(found)]
 
 
@@ -40,11 +42,11 @@ def _serves(point: pd.Series) -> str:
     return text
 
 
-def _knee(name: str, points: pd.DataFrame) -> Finding:
+def _knee(name: str, points: pd.DataFrame, at_top: bool) -> Finding:
     peak = points.loc[points["output_tokens_per_s"].idxmax()]
     if (knee := frontier.knee(points)) is None:
         text = f"{name} serves {_serves(peak)}, at {at(points.loc[[peak.name]])}. "
-        text += "It has not levelled off: try higher loads." if len(points) > 1 else ""
+        text += "It has not levelled off: try higher loads." if at_top and len(points) > 1 else ""
         return Finding("info", "no-knee", text.strip(), [name])
     gain = peak["output_tokens_per_s"] / knee["output_tokens_per_s"] - 1
     text = f"{name} has its knee at {at(points.loc[[knee.name]])}, with {_serves(knee)}. "
@@ -52,7 +54,7 @@ def _knee(name: str, points: pd.DataFrame) -> Finding:
     return Finding("info", "knee", text, [name, knee["load"]])
 
 
-def _limits(name: str, points: pd.DataFrame, sweep: Sweep) -> Iterator[Finding]:
+def _limits(name: str, points: pd.DataFrame, sweep: Sweep, at_top: bool) -> Iterator[Finding]:
     named = {"TTFT": sweep.max_ttft_ms, "ITL": sweep.max_itl_ms}
     if not (limits := listing(f"{what} ≤ {ms:,g} ms" for what, ms in named.items() if ms)):
         return
@@ -60,7 +62,7 @@ def _limits(name: str, points: pd.DataFrame, sweep: Sweep) -> Iterator[Finding]:
     if len(met):
         best = met.iloc[-1]
         text = f"{name} keeps {GOOD_SHARE:.0%} of requests within {limits} up to {at(met.tail(1))}"
-        if best.name == points.index[-1]:
+        if at_top and best.name == points.index[-1]:
             text += ", the highest load measured."
         else:
             text += f", where it serves {_serves(best)}."
@@ -139,7 +141,7 @@ def _by_speed(points: pd.DataFrame, by: str, unit: str, margin: float) -> Iterat
             text += f"{lead.names[0]} wins. At {speed} it serves {format_number(lead.best)} {unit}"
             rival = format_number(lead.runner_up)
             text += (
-                f", and the next best {rival}." if lead.runner_up else ". No other is that fast."
+                f", and the next best {rival}." if lead.runner_up else ", and no other is as fast."
             )
         yield Finding("info", "level" if lead.names[1:] else "wins", text, lead.names)
 

@@ -88,9 +88,9 @@ def plot_load(launches: pd.DataFrame, sweep: Sweep) -> figures.Figure | Note:
     users = launches["concurrency"].astype("float64").where(launches["rate"].isna())
     rows = launches.assign(x=launches["rate"] if by_rate else users.fillna(launches["in_flight"]))
     rows["x"] = rows.groupby(["deployment", "load"])["x"].transform("median")
-    served = rows[(rows["x"] > 0) & (rows["requests_per_s"] != 0)]
+    served = rows[(rows["x"] > 0) & rows["fault"].isna()]
     if served.empty:
-        return Note("No request was served at a known load.")
+        return Note("No point has both a known load and a sound measurement. The findings say why.")
     title = "Medians, in a band from the worst launch to the best. Dashed lines are p99." + cut
     with figures.panels(3, title, sharex=True) as (figure, panels):
         legend = figures.Legend(figure)
