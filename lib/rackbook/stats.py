@@ -12,7 +12,7 @@ MIN_LAUNCHES = 3  # fewer give no verdict
 GOOD_LAUNCHES = 5
 TOLERANCE = 0.05  # a smaller change counts as none
 
-_FEWEST_TO_POOL = 10  # cases, before their variances say anything about each other
+_FEWEST_TO_POOL = 4  # cases, before their variances say anything about each other
 _MOST_BORROWED = 20  # degrees of freedom: cases share their launches, so they are worth less
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
@@ -180,7 +180,7 @@ def _pooled(changes: list[_Change]) -> list[_Change]:
         for change, half, bias in zip(known, halves, digamma(halves), strict=True)
     ]
     unlike = variance(logs) - fmean(polygamma(1, halves))
-    borrowed = min(_MOST_BORROWED, 2 / unlike + 1) if unlike > 0 else _MOST_BORROWED
+    borrowed = min(_MOST_BORROWED, len(known), 2 / unlike + 1 if unlike > 0 else math.inf)
     usual = math.exp(fmean(logs) + float(digamma(borrowed / 2))) * 2 / borrowed
 
     def pool(change: _Change) -> _Change:

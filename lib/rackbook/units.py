@@ -16,7 +16,8 @@ _PREFIXES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _RATES = {"B/s": 8, "Bps": 8, "bit/s": 1, "b/s": 1, "bps": 1}
 _UNITS: list[dict[str, float]] = [
     {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9},
-    {p + rate: size * bits for p, size in _PREFIXES.items() for rate, bits in _RATES.items()},
+    {p + rate: size * bits for p, size in _PREFIXES.items() for rate, bits in _RATES.items()}
+    | {f"{p}iB/s": 8 * 1024**power for power, p in enumerate("KMGT", 1)},
     {f"{p}B": size for p, size in _PREFIXES.items()}
     | {f"{p}iB": 1024**power for power, p in enumerate("KMGT", 1)},
 ]

@@ -48,7 +48,7 @@ def test_incomplete_rows_get_no_verdict_and_a_run_that_broke_is_a_problem():
     write_result("b/own", rows.assign(complete=rows["case"] != "cut"), status="failed")
     change, findings = changed()
     assert change.cases.set_index("case")["verdict"].dropna().to_dict() == {"whole": "same"}
-    assert codes(findings, "problem") == ["incomplete-run"]
+    assert codes(findings, "problem") == ["incomplete-run", "no-figure"]
 
 
 def test_the_ranks_of_one_launch_are_not_taken_for_launches():
@@ -96,6 +96,26 @@ def test_equal_figures_hide_neither_a_new_problem_nor_that_nothing_was_compared(
     assert codes(changed()[1], "problem") == ["new-problem"]
     write_result("b/own", {"other": STEADY})
     assert codes(changed()[1], "problem") == ["nothing-compared"]
+
+
+def test_a_figure_that_is_no_longer_a_number_is_a_problem():
+    write_result("a/own", {"step": STEADY, "other": STEADY})
+    write_result("b/own", {"step": [*STEADY, float("inf")], "other": STEADY})
+    assert codes(changed()[1], "problem") == ["no-figure"]
+
+
+def test_the_same_problem_on_another_node_is_new():
+    for side, node in (("a", "node3"), ("b", "node9")):
+        slow = Finding("problem", "slow-node", f"{node} is slow.", [node])
+        write_result(f"{side}/own", {"step": STEADY}, findings=[slow])
+    assert changed()[1][0].subjects == ["node9"]
+
+
+def test_a_large_loss_that_the_correction_leaves_open_is_called_probable():
+    quiet = {f"case {number}": [100, 101, 99 - number / 9] for number in range(11)}
+    write_result("a/own", quiet | {"step": WILD})
+    write_result("b/own", quiet | {"step": [6 * value for value in WILD]})
+    assert changed()[1][0].code == "probably-worse"
 
 
 def test_a_cause_of_noise_is_repeated_where_a_case_is_inconclusive():

@@ -72,6 +72,16 @@ def test_a_log_of_other_sizes_is_not_taken_for_a_slow_pair(tmp_path):
     assert "gpu-10_gpu-11.log" in found["pair-left-out"].text
 
 
+def test_neither_one_size_a_run_nor_one_short_log_hides_a_loss_at_large_sizes(tmp_path):
+    def text(a, b):
+        top = [] if a == "gpu-10" else [log(a, b, 20 if "gpu-3" in (a, b) else 48, powers=[30])]
+        return "".join([*(log(a, b, 1, powers=[power]) for power in (10, 12, 14)), *top])
+
+    verdicts, found = judge(tmp_path, text)
+    assert (verdicts.excluded, "pair-left-out" in found) == (["gpu-3"], True)
+    assert "1 KiB to 1 GiB" in verdicts.source
+
+
 def test_a_pair_that_is_slow_in_another_collective_is_mentioned(tmp_path):
     _, found = judge(
         tmp_path, lambda a, b: log(a, b) + log(a, b, 5 if a == "gpu-10" else 20, "all_gather")

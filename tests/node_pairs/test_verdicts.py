@@ -96,6 +96,33 @@ def test_a_screen_convicts_nobody_where_switches_do_not_follow_the_names(seed):
     assert not simulate(256, boundary(group), mode="screen", seed=seed).excluded
 
 
+@pytest.mark.parametrize("count", [16, 32])
+def test_several_switches_convict_no_node(count):
+    def share(a, b, *_):
+        return 1 if len({(int(node[4:]) - 1) * 4 // count for node in (a, b)}) == 1 else 0.8
+
+    verdicts = simulate(count, share)
+    assert [code for code, _ in faults(verdicts)] == ["slow-boundary"]
+    assert "within each of 3 groups" in explain(verdicts)[0].text
+
+
+def test_where_most_are_slow_the_few_fast_pairs_forbid_a_pass():
+    for verdicts in (
+        simulate(8, slow_nodes(names(5))),
+        simulate(4, lambda a, b, rail, _: 0.5 if rail else 1, rails=8),
+    ):
+        assert [found.code for found in explain(verdicts)] == ["inconclusive"]
+
+
+def test_one_good_launch_does_not_clear_a_node_nor_a_retry_damaged_data():
+    slow, fine = simulate(5, slow_nodes({"node3"})).samples, simulate(5).samples
+    launches = [rows.assign(launch=at, trial=at) for at, rows in enumerate([slow, fine, slow])]
+    assert Verdicts(pd.concat(launches, ignore_index=True), 0.1, "").excluded == ["node3"]
+    damaged = fine.head(1).assign(busbw_gb_s=float("nan"), error="damaged", corrupt=True)
+    verdicts = Verdicts(pd.concat([damaged, fine], ignore_index=True), 0.1, "")
+    assert [code for code, _ in faults(verdicts)] == ["failed-pair"]
+
+
 def test_a_slow_node_is_still_named_beside_a_boundary():
     across, slow = boundary(names(4)), slow_nodes({"node8"}, 0.3)
     verdicts = simulate(8, lambda *at: min(across(*at), slow(*at)))

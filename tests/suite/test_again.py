@@ -67,6 +67,9 @@ def test_pages_are_rebuilt_in_a_copied_folder_and_damage_is_named(tmp_path, cli)
     assert "collectives/report.html" in (copy / "index.html").read_text()
     assert (copy / "collectives/result.json").read_bytes() == record
     assert "max_bytes" in cli("rerun", copy, "--dry-run").finish(0).output
+    lone = shutil.copytree(copy / "collectives", tmp_path / "site/collectives")
+    (tmp_path / "site/index.html").write_text("mine")
+    assert "not ours to replace" in cli("report", lone).finish(2).output
     for name in ("collectives/notebook.ipynb", "collectives/tables/summary.parquet", "run.json"):
         (copy / name).write_text('{"format": 1}')
         assert f"{name} is damaged" in cli("report", copy).finish(2).output

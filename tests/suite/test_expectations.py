@@ -62,6 +62,18 @@ def test_a_rule_that_no_notebook_or_only_some_points_have_is_never_a_pass(result
     assert "no notebook that ran has this figure" in second.text
 
 
+def test_a_subject_that_lacks_the_figure_or_has_no_number_misses(result):
+    rows = result.tables["metrics"].query("case == 'all_reduce'")
+    lacking = rows[rows["metric"] != "plateau_gb_s"].assign(subject="b.log")
+    broken = rows.assign(subject="c.log", value=rows["value"].where(rows["launch"] == 0))
+    logs = write_result("o/logs", pd.concat([rows.assign(subject="a.log"), lacking, broken]))
+    (found,) = expectations.judge(
+        logs, ["all_reduce plateau > 1 GiB/s."], only_notebook=True
+    ).findings
+    assert found.code == "expectation-missed"
+    assert "b.log has no such figure and all_reduce, c.log has a value that is not" in found.text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_of_rules_reads_as_people_save_it(encoding):
     text = "# sign-off\r\n\r\n- “a b >= 1”  # why\r\n\ta\xa0c <= 2 ms\r\n"

@@ -54,16 +54,18 @@ class Change:
         for key, own in self.launches.groupby(KEYS, sort=False, dropna=False):
             row = dict(zip(KEYS, key, strict=True))
             values: dict[str, list[float]] = {side: [] for side in own["side"]}
-            for side, value, complete in zip(
-                own["side"], own["value"], own["complete"], strict=True
-            ):
-                values[side] += [value] if complete and math.isfinite(value) else []
+            done = own[own["complete"]]
+            for side, value in zip(done["side"], done["value"], strict=True):
+                values[side].append(value)
+            broken = [side for side, kept in values.items() if not all(map(math.isfinite, kept))]
             for side, kept in values.items():
                 row |= {side: _middle(kept), f"launches_{side}": len(kept)}
             if len(values) == 1:
                 row["note"] = f"only {next(iter(values))}"
-            elif not all(values.values()):
-                row["note"] = "incomplete"
+            elif broken:
+                row["note"] = f"not a number {_where(broken)}"
+            elif empty := [side for side, kept in values.items() if not kept]:
+                row["note"] = f"incomplete {_where(empty)}"
             else:
                 tested.append((row, (values["before"], values["after"], row["better"])))
             rows.append(row)
@@ -94,9 +96,13 @@ class Change:
         return len(marks) == 1 and None not in marks
 
 
+def _where(sides: list[str]) -> str:
+    return "in both" if sides[1:] else sides[0]
+
+
 def _middle(values: list[float]) -> float:
     """The mean that the ratio is a ratio of."""
-    if not values:
+    if not values or not all(map(math.isfinite, values)):
         return math.nan
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 

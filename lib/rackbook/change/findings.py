@@ -15,7 +15,7 @@ from rackbook.units import format_number
 def explain(change: Change) -> list[Finding]:
     """What changed, led by any reason why the two runs are not alike."""
     findings = [*_moved(change), *_health(change), *_unsettled(change), *_unmatched(change)]
-    findings += _overall(change)
+    findings += [*_unusable(change), *_overall(change)]
     unlike = change.differences.query("kind == 'setup'").drop_duplicates(
         ["name", "before", "after"]
     )
@@ -79,13 +79,16 @@ def _health(change: Change) -> Iterator[Finding]:
     for name, before, after in change.matches:
         for side, result in zip(change.names, (before, after), strict=True):
             if result.status != "passed":
-                broke = result.status == "failed" and before.status == "passed"
+                broke = before.status == "passed"
                 text = f"{name} ({side}) is {result.status}: {result.error or 'it has not ended.'}"
                 text += " What it left incomplete gets no verdict."
                 yield Finding("problem" if broke else "warning", "incomplete-run", text, [name])
-        known = {found.code for found in before.findings if found.level == "problem"}
+        known = [found for found in before.findings if found.level == "problem"]
         for found in after.findings:
-            if found.level == "problem" and found.code not in known and found.text != after.error:
+            alike = [old for old in known if old.code == found.code]
+            subjects = [subject for old in alike for subject in old.subjects]
+            is_new = not alike or any(subject not in subjects for subject in found.subjects)
+            if found.level == "problem" and is_new and found.text != after.error:
                 text = f"{name} ({change.names[1]}) has a new problem: {found.text}"
                 yield Finding("problem", "new-problem", text, found.subjects)
 
@@ -101,17 +104,28 @@ def _unsettled(change: Change) -> Iterator[Finding]:
             f"{stats.MIN_LAUNCHES}. The worst ratio is that of {_example(change, few)}."
         )
         yield Finding("warning", "too-few-launches", text, list(few["case"].unique()))
-    if len(noisy := rows.drop(few.index)):
+    noisy, edge = rows.drop(few.index), 1 + change.tolerance
+    beyond = (noisy["low"] > edge).where(noisy["better"] == "lower", noisy["high"] < 1 / edge)
+    if len(likely := noisy[beyond.astype(bool)]):
+        text = (
+            f"Probably worse, but not proven: {count(len(likely), 'case')}, led by "
+            f"{_example(change, likely)}. Among so many cases, some intervals miss by chance. Run "
+            f"{likely['launches_needed'].min():,} launches a side or more before you sign off."
+        )
+        yield Finding("warning", "probably-worse", text, list(likely["case"].unique()))
+    if len(noisy := noisy.drop(likely.index)):
         needed = noisy["launches_needed"].quantile(0.5, interpolation="higher")
         text = (
-            f"Inconclusive for {count(len(noisy), 'case')}: the launches scatter too much to "
-            f"show or rule out a change of {change.tolerance:.0%}. The worst ratio is that of "
+            f"Inconclusive for {count(len(noisy), 'case')}: these launches neither "
+            f"prove nor rule out a change of {change.tolerance:.0%}. The worst ratio is that of "
             f"{_example(change, noisy)}. About {needed:,} launches a side would settle "
             f"{'it' if len(noisy) == 1 else 'half of them'}."
         )
         yield Finding("warning", "inconclusive", text, list(noisy["case"].unique()))
     seen: dict[tuple[str, str], Finding] = {}
-    for _, *results in change.matches if len(noisy) or len(_with(change, "worse")) else ():
+    for _, *results in (
+        change.matches if len(rows) > len(few) or len(_with(change, "worse")) else ()
+    ):
         for side, result in zip(change.names, results, strict=True):
             seen |= {(side, f.code): f for f in result.findings if f.code.startswith("noise-")}
     for (side, code), found in seen.items():
@@ -129,6 +143,18 @@ def _unmatched(change: Change) -> Iterator[Finding]:
         if names:
             text = f"Only {called} has {listing(names, 4)}, so that is not compared."
             yield Finding("warning", "one-side-only", text, names[:100])
+
+
+def _unusable(change: Change) -> Iterator[Finding]:
+    """Cases that both sides have, and one has no figure for."""
+    rows = change.cases[~change.cases["note"].fillna("only").str.startswith("only")]
+    for note, own in rows.groupby("note"):
+        names = [f"{name_of(change, row)} ({row.metric})" for row in own.itertuples()]
+        lost = note.endswith("after")
+        text = f"No verdict for {listing(names, 4)}: {note}." + " See why in its report." * lost
+        yield Finding(
+            "problem" if lost else "warning", "no-figure", text, list(own["case"].unique())
+        )
 
 
 def _overall(change: Change) -> Iterator[Finding]:

@@ -46,7 +46,8 @@ def _network(node: dict[str, Any], ranks: int, on_gpus: bool) -> float:
     rdma = sorted((link["gbit_s"] for link in up if link["kind"] == kind), reverse=True)
     if on_gpus and rdma:
         # Each GPU has its share of the ports. Those left over are for storage and management.
-        return float(sum(rdma[: ranks * max(1, len(rdma) // (len(node["gpus"]) or ranks))]))
+        gpus = max(len(node["gpus"]), node["gpus_on_bus"]) or ranks  # a job may see only some
+        return float(sum(rdma[: ranks * max(1, len(rdma) // gpus)]))
     # Sockets use one port, and with several of different rates we cannot tell which.
     rates = {link["gbit_s"] for link in up if link["kind"] == "ethernet"}
     return float(rates.pop()) if len(rates) == 1 and not rdma else 0

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, median_low
 from typing import Literal, NamedTuple
 
 Pair = tuple[str, str]
@@ -24,6 +24,8 @@ class Sample(NamedTuple):
     rate: float | None  # of the slower direction, or None where it failed
     alone: bool = False
     spread: float = 0  # between its own iterations, as a share of the rate
+    trial: int = 0  # its launch, or its log
+    corrupt: bool = False  # wrong data arrived
 
 
 @dataclass(frozen=True)
@@ -54,19 +56,21 @@ def norm_of(rates: Iterable[float], tolerance: float, noise: float = 0) -> tuple
 
 
 class Rail:
-    """The links of one rail. A link is bad if it never reached the limit, however often tried."""
+    """The links of one rail, each with one rate, which is 0 where it failed."""
 
     def __init__(self, index: int, samples: Sequence[Sample], tolerance: float) -> None:
         self.index = index
-        self.rates: dict[Pair, list[float]] = defaultdict(list)
+        by_pair = defaultdict(list)
         for sample in samples:
-            self.rates[sample.pair].append(sample.rate or 0)
+            by_pair[sample.pair].append(sample)
+        self.rates = {pair: _settled(own) for pair, own in by_pair.items()}
         self.alone = {sample.pair for sample in samples if sample.alone}
         self.nodes = list(dict.fromkeys(node for pair in self.rates for node in pair))
         # Only a rate that repeats may set the norm, so here a link counts with its least.
-        least = [min(filter(None, rates)) for rates in self.rates.values() if any(rates)]
+        rates = {pair: [it.rate for it in own if it.rate] for pair, own in by_pair.items()}
+        self.least = {pair: min(own) for pair, own in rates.items() if own}
         noise = median([sample.spread for sample in samples if sample.rate] or [0])
-        self.norm, self.limit = norm_of(least, tolerance, noise)
+        self.norm, self.limit = norm_of(self.least.values(), tolerance, noise)
         self.is_slow = False
         self._judge()
 
@@ -78,7 +82,7 @@ class Rail:
 
     def _judge(self) -> None:
         floor = self.norm * self.limit
-        self.bad = {pair: None for pair, rates in self.rates.items() if not max(rates) >= floor}
+        self.bad = {pair: None for pair, rate in self.rates.items() if not rate >= floor}
         self.group = _groups(pair for pair in self.rates if pair not in self.bad)
 
     def is_cleared(self, node: str) -> bool:
@@ -90,7 +94,9 @@ class Rail:
             yield self._suspect("rail", (), list(self.bad))
             return
         left = dict(self.bad)
-        for suspect in (*self._boundary(), *self._nodes()):
+        boundary = list(self._boundary())
+        across = {pair for suspect in boundary for pair in suspect.pairs}
+        for suspect in (*boundary, *self._nodes(across)):
             yield suspect
             for pair in suspect.pairs:
                 left.pop(pair, None)
@@ -116,17 +122,13 @@ class Rail:
             nodes = [node for node in self.nodes if self.group.get(node) in behind]
             yield self._suspect("boundary", nodes, across)
 
-    def _nodes(self) -> Iterator[Suspect]:
+    def _nodes(self, across: set[Pair]) -> Iterator[Suspect]:
+        """A link across a boundary is no evidence against a node."""
         links = defaultdict(list)
         for pair in self.rates:
-            for node in pair:
+            for node in () if pair in across else pair:
                 links[node].append(pair)
-        behind = self._behind()
-        doubted = {
-            node
-            for node, own in links.items()
-            if self._bad_share(own) >= _MOSTLY and self.group.get(node) not in behind
-        }
+        doubted = {node for node, own in links.items() if self._bad_share(own) >= _MOSTLY}
         background = self._bad_share([pair for pair in self.rates if doubted.isdisjoint(pair)])
         for node in filter(doubted.__contains__, links):
             # Being slow with another doubted node proves nothing.
@@ -147,6 +149,14 @@ class Rail:
 
     def _bad_share(self, pairs: Sequence[Pair]) -> float:
         return sum(pair in self.bad for pair in pairs) / max(1, len(pairs))
+
+
+def _settled(samples: list[Sample]) -> float:
+    """The best of each trial, since a disturbance only ever slows, and of those the middle one."""
+    best: dict[int, float] = {}
+    for sample in samples:
+        best[sample.trial] = max(best.get(sample.trial, 0), sample.rate or 0)
+    return 0 if any(sample.corrupt for sample in samples) else median_low(best.values())
 
 
 def _groups(good: Iterable[Pair]) -> dict[str, str]:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 
 import pandas as pd
 
-from rackbook.node_pairs.evidence import Suspect
+from rackbook.node_pairs.evidence import Pair, Suspect
 from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.prose import count, listing
 from rackbook.record.result import Finding, Level, at_most
@@ -13,6 +14,7 @@ from rackbook.units import format_time
 
 _LOW_SHARE_OF_LINK = 0.7
 _TOO_NOISY = 0.7  # a limit below this lets a real fault pass
+_FAR_ABOVE = 1.3
 _ONE_WAY = 0.8  # the slower direction over the faster
 
 
@@ -109,9 +111,12 @@ def _groups(verdicts: Verdicts) -> Iterator[Finding]:
         level = _level(verdicts, suspects)
         if behind:
             named = [node for node in verdicts.nodes if node in behind]
+            rail = next(rail for rail in verdicts.rails if rail.index == suspects[0].rail)
+            groups = len({rail.group[node] for node in named})
+            within = "among themselves" if groups == 1 else f"within each of {groups:,} groups"
             text = (
                 f"There is a slow boundary{rails} between {listing(named, 8)}, which are fast "
-                f"among themselves, and the rest: {pairs} across it {evidence}. No {verdicts.unit} "
+                f"{within}, and the rest: {pairs} across it {evidence}. No {verdicts.unit} "
                 "is at fault for that. Check the switches and uplinks between the two."
             )
             yield Finding(level, "slow-boundary", text, named)
@@ -157,22 +162,28 @@ def _recovered(verdicts: Verdicts) -> Iterator[Finding]:
     keys = ["node_a", "node_b", "rail"]
     fine = verdicts.links.loc[verdicts.links["verdict"] == "ok", keys]
     samples = verdicts.samples.merge(fine)
+    once = not verdicts.logged and samples["trial"].nunique() == 1
     lapses = samples[~(samples["busbw_gb_s"] >= samples["rail"].map(floors))]
     for failed, rows in lapses.groupby(lapses["error"].notna()):
         pairs = list(dict.fromkeys(zip(rows["node_a"], rows["node_b"], strict=True)))
         text = (
             f"{count(len(pairs), 'pair')} {_reach(verdicts, rows)} at one time, and "
             f"{'was' if len(pairs) == 1 else 'were'} fine "
-            f"{'at another' if verdicts.logged else 'alone'}: {listing(map('–'.join, pairs))}. "
+            f"{'alone' if once else 'at another'}: {listing(map('–'.join, pairs))}. "
         )
         many = len(pairs) >= max(3, 0.05 * len(verdicts.rails[0].rates))
-        if failed:
+        if failed or not once:
             text += "A fault that comes and goes is still one: run again, and read the logs."
-        elif many and not verdicts.logged:
+        elif many:
             text += "So many point to congestion between the pairs of a round, not to a fault."
         else:
             text += "That is taken for a passing disturbance."
-        yield Finding("warning" if failed or many else "info", "pair-recovered", text, _ends(pairs))
+        yield Finding(
+            "warning" if failed or many or not once else "info",
+            "pair-recovered",
+            text,
+            _ends(pairs),
+        )
 
 
 def _against_link(verdicts: Verdicts) -> Iterator[Finding]:
@@ -190,6 +201,14 @@ def _against_link(verdicts: Verdicts) -> Iterator[Finding]:
     else:
         text += "Look at what they share: the transport, its settings, the switch."
     yield Finding("warning" if on_cpu else "problem", "all-slow", text)
+
+
+def _far_above(verdicts: Verdicts) -> dict[Pair, float]:
+    """Links too few to set the norm, and too fast to be part of it."""
+    ceiling = verdicts.norm * max(_FAR_ABOVE, verdicts.limit**-2)
+    return {
+        pair: rate for rail in verdicts.rails for pair, rate in rail.least.items() if rate > ceiling
+    }
 
 
 def _overall(verdicts: Verdicts) -> Iterator[Finding]:
@@ -217,6 +236,13 @@ def _overall(verdicts: Verdicts) -> Iterator[Finding]:
         yield Finding(
             "warning", "inconclusive", f"{text} The survey broke off, so it clears nobody."
         )
+    elif fast := _far_above(verdicts):
+        text += (
+            f" Inconclusive: {listing(dict.fromkeys(map('–'.join, fast)))} reached "
+            f"{verdicts.rate(median(fast.values()))}. Either those have a faster path, or all the "
+            "rest are slow. Give link_gbit_s to tell."
+        )
+        yield Finding("warning", "inconclusive", text, _ends(fast))
     elif verdicts.limit < _TOO_NOISY:
         text += " Inconclusive: the rates scatter so much that a smaller loss would not show."
         yield Finding("warning", "inconclusive", f"{text} Use idle nodes, or larger messages.")

@@ -17,6 +17,7 @@ from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.prose import count, listing
 from rackbook.record.result import Finding
 from rackbook.run import Run
+from rackbook.units import format_size
 
 _OTHER_COLLECTIVE_TOLERANCE = 0.2
 
@@ -32,18 +33,20 @@ def from_logs(runs: pd.DataFrame, survey: Survey, run: Run) -> Verdicts:
         )
     findings = list(_left_out(runs[~is_pair]))
     runs = runs[is_pair]
-    finished = runs[runs["complete"] & runs["busbw_gb_s"].map(bool)]
+    finished = _sweeps(runs[runs["complete"] & runs["busbw_gb_s"].map(bool)])
     # Only like can be held against like, and sendrecv is the plainest test of a link.
     kinds = Counter(zip(finished["collective"], finished["ranks"].fillna(0), strict=True))
     common = [kind for kind, n in kinds.items() if n >= 0.5 * max(kinds.values())]
     kind = max(common, key=lambda k: (k[0] == "sendrecv", kinds[k]), default=("unknown", 0))
     is_kind = (finished["collective"] == kind[0]) & (finished["ranks"].fillna(0) == kind[1])
-    rates = _comparable(finished[is_kind])
+    rates, sizes = _comparable(finished[is_kind])
 
     rows: list[dict[str, Any]] = []
     for (_, (a, b)), own in runs.groupby(["source", "hosts"], sort=False):
         if errors := [error for error in map(_error, own.itertuples()) if error]:
-            rows.append({"node_a": a, "node_b": b, "error": errors[0]})
+            rows.append(
+                {"node_a": a, "node_b": b, "error": errors[0], "corrupt": any(own["wrong"])}
+            )
         else:
             found = rates[rates.index.intersection(own.index)]
             rows += [{"node_a": a, "node_b": b, "busbw_gb_s": rate} for rate in found]
@@ -56,12 +59,13 @@ def from_logs(runs: pd.DataFrame, survey: Survey, run: Run) -> Verdicts:
         findings.append(Finding("warning", "pair-left-out", text, unlike))
 
     gpus = listing(sorted(set(filter(None, runs["gpu"]))), 3)
-    source = f"nccl-tests' {kind[0]}" + (f" on {gpus}" if gpus else "")
+    span = " to ".join(dict.fromkeys(map(format_size, sizes[:1] + sizes[-1:])))
+    source = f"nccl-tests' {kind[0]}" + f", {span}," * bool(span) + f" on {gpus or 'unknown GPUs'}"
     run.environment["imported"] = f"Figures from {count(runs['source'].nunique(), 'log')}: {source}"
     run.environment["conditions"] = {"collective": kind[0], "ranks": int(kind[1]), "GPU": gpus}
-    peaks = [max(sizes.values()) for sizes in finished["busbw_gb_s"][rates.index]]
+    peaks = [max(own.values()) for own in finished["busbw_gb_s"][rates.index]]
     verdicts = Verdicts(
-        pd.DataFrame(rows),
+        pd.DataFrame(rows).assign(trial=range(len(rows))),
         survey.tolerance,
         source,
         logged=True,
@@ -104,18 +108,30 @@ def _pattern(path: str, hosts: tuple[str, ...]) -> str | None:
     return "({}){}({}){}$".format(*(re.sub(r"\d+", r"\\d+", re.escape(part)) for part in parts))
 
 
-def _comparable(runs: pd.DataFrame) -> pd.Series:
-    """Each run's mean over the sizes that most have: where all agree, the figure in its footer."""
-    held = Counter(size for sizes in runs["busbw_gb_s"] for size in sizes)
-    usual = Counter(frozenset(sizes) for sizes in runs["busbw_gb_s"]).most_common(1)
-    sizes = [size for size in held if size in usual[0][0]]
-    if len(shared := [size for size in sizes if held[size] == len(runs)]) > len(sizes) / 2:
-        sizes = shared
+def _sweeps(runs: pd.DataFrame) -> pd.DataFrame:
+    """A pair's runs of different sizes, such as one size a run, as one sweep."""
+    runs = runs.copy()
+    for _, own in runs.groupby(["hosts", "collective", "ranks"], dropna=False):
+        merged = {size: rate for sizes in own["busbw_gb_s"] for size, rate in sizes.items()}
+        if len(own) > 1 and len(set(map(frozenset, own["busbw_gb_s"]))) > 1:
+            runs.loc[own.index, "busbw_gb_s"] = pd.Series([merged] * len(own), own.index)
+            runs.loc[own.index, "average_gb_s"] = fmean(merged.values())
+    return runs
+
+
+def _comparable(runs: pd.DataFrame) -> tuple[pd.Series, list[int]]:
+    """Each run's mean over the usual sizes, which is mostly its footer; and those sizes."""
+    usual = Counter(map(frozenset, runs["busbw_gb_s"])).most_common(1)
+    sizes = sorted(usual[0][0]) if usual else []
+    # A run may begin later than the rest. One that ends sooner lacks the sizes that matter.
+    reaching = [own for own in runs["busbw_gb_s"] if sizes[-1] in own]
+    shared = [size for size in sizes if all(size in own for own in reaching)]
+    sizes = shared if len(shared) > len(sizes) / 2 else sizes
     whole = runs["busbw_gb_s"][[set(sizes) <= set(own) for own in runs["busbw_gb_s"]]]
     means = whole.map(lambda own: fmean(own[size] for size in sizes)).astype(float)
     # The footer has six digits, where a slow link's rows print as 0.00.
     same = [len(own) == len(sizes) for own in whole]
-    return runs["average_gb_s"][means.index].astype(float).where(same, means)
+    return runs["average_gb_s"][means.index].astype(float).where(same, means), sizes
 
 
 def _error(run: Any) -> str | None:
@@ -144,7 +160,7 @@ def _left_out(runs: pd.DataFrame) -> Iterator[Finding]:
 def _slow_elsewhere(others: pd.DataFrame, verdicts: Verdicts) -> Iterator[Finding]:
     bad = verdicts.rails[0].bad
     for (collective, _), runs in others.groupby(["collective", "ranks"]):
-        if len(rates := _comparable(runs)) < 3:
+        if len(rates := _comparable(runs)[0]) < 3:
             continue
         floor = median(rates) * (1 - max(_OTHER_COLLECTIVE_TOLERANCE, verdicts.tolerance))
         pairs = [pair for pair in runs["hosts"][rates.index[rates < floor]] if pair not in bad]

@@ -14,6 +14,8 @@ from rackbook.errors import Error
 from rackbook.node_pairs.spec import Survey
 from rackbook.timing import time_calls
 
+DAMAGED = "the data arrived damaged"
+
 _DEFAULT_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
 _LEAST_US = 200_000  # on a fast link, iterations are added until they take this long together
 _PINGS = 20
@@ -68,7 +70,7 @@ class Transfer:
             if not self._token.item():
                 break
         if not torch.equal(buffer, data):
-            raise Error("the data arrived damaged")
+            raise Error(DAMAGED)
         return times[1:]  # the first made the connections
 
     def _time(self, sender: int, message: torch.Tensor, repeats: int = 1) -> float:

@@ -14,6 +14,7 @@ from rackbook.units import format_number
 
 COLUMNS = {
     "launch": "int64",
+    "trial": "int64",  # the launch, or among a pair's logs the run
     "round": "Int64",
     "alone": "bool",
     "node_a": "string",
@@ -25,6 +26,7 @@ COLUMNS = {
     "latency_us": "float64",
     "spread": "float64",
     "error": "string",
+    "corrupt": "bool",  # wrong data arrived
     "complete": "bool",  # its launch reached its end
 }
 
@@ -43,6 +45,10 @@ class Verdicts:
     def __post_init__(self) -> None:
         absent = {"launch": 0, "alone": False, "rail": 0, "spread": 0, "complete": True}
         samples = self.samples.assign(**{k: v for k, v in absent.items() if k not in self.samples})
+        samples = samples.assign(
+            trial=samples.get("trial", samples["launch"]),
+            corrupt=samples.reindex(columns=["corrupt"])["corrupt"].isin([True]),
+        )
         self.samples = samples.reindex(columns=list(COLUMNS)).astype(COLUMNS)
 
     @cached_property
@@ -50,7 +56,13 @@ class Verdicts:
         rows = self.samples.fillna({"busbw_gb_s": 0, "spread": 0}).itertuples()
         samples = (
             Sample(
-                (row.node_a, row.node_b), row.rail, row.busbw_gb_s or None, row.alone, row.spread
+                (row.node_a, row.node_b),
+                row.rail,
+                row.busbw_gb_s or None,
+                row.alone,
+                row.spread,
+                row.trial,
+                row.corrupt,
             )
             for row in rows
         )
@@ -66,14 +78,13 @@ class Verdicts:
 
     @cached_property
     def links(self) -> pd.DataFrame:
-        """One row a pair and rail: its best measurement, since a disturbance only ever slows."""
-        keys = ["node_a", "node_b", "rail"]
-        again = self.samples.groupby(keys)["alone"].transform("any")
-        ranked = self.samples.assign(measured_again=again).sort_values(
-            "busbw_gb_s", ascending=False
-        )
-        links = ranked.drop_duplicates(keys).sort_index()
+        """One row a pair and rail: the measurement that it is judged by."""
+        keys, rows = ["node_a", "node_b", "rail"], self.samples
         rails = {rail.index: rail for rail in self.rails}
+        settled = [rails[rail].rates[a, b] for a, b, rail in rows[keys].itertuples(index=False)]
+        rows = rows.assign(measured_again=rows.groupby(keys)["alone"].transform("any"))
+        links = rows[rows["busbw_gb_s"].fillna(0) == settled].sort_values("corrupt", kind="stable")
+        links = links.drop_duplicates(keys, keep="last").sort_index()
         bad = [(a, b) in rails[rail].bad for a, b, rail in links[keys].itertuples(index=False)]
         verdict = (
             pd.Series("slow", links.index).where(bad, "ok").mask(links["error"].notna(), "failed")

@@ -23,9 +23,11 @@ from rackbook.launch.rank import Rank, forks
 from rackbook.node_pairs.evidence import Pair, Sample
 from rackbook.node_pairs.schedule import Schedule, rounds_of
 from rackbook.node_pairs.spec import Survey
-from rackbook.node_pairs.transfer import Transfer
+from rackbook.node_pairs.transfer import DAMAGED, Transfer
 
 _TURN = "waiting for its turn"
+# One end's death explains the other's error, and an error the other's hang.
+_HUNG, _RAISED, _DIED, _CORRUPT = range(1, 5)
 
 
 @forks
@@ -100,8 +102,8 @@ class Agent:
                     self.fetch(*earlier)
                     child.send(None)
         except (EOFError, OSError):
-            return {"error": f"died while {doing}", "weight": 3}
-        return {"error": f"hung for {self._timeout:g} s while {doing}", "weight": 1}
+            return {"error": f"died while {doing}", "weight": _DIED}
+        return {"error": f"hung for {self._timeout:g} s while {doing}", "weight": _HUNG}
 
     def _hears(self, child: Connection) -> bool:
         """Wait a quarter of the deadline, showing the notebook now and then that all is well."""
@@ -120,7 +122,8 @@ class Agent:
         except Exception as error:
             traceback.print_exc()
             cause = describe(type(error).__name__, str(error))[:300]
-            parent.send({"error": f"failed: {cause}", "weight": 2})
+            weight = _CORRUPT if cause == DAMAGED else _RAISED
+            parent.send({"error": f"failed: {cause}", "weight": weight})
         parent.recv()  # until it is killed
 
 
@@ -154,11 +157,11 @@ class Leader:
         a, b = self._agent.fetch(*keys)
         where = {"round": self._number, "alone": alone, "node_a": pair[0], "node_b": pair[1]}
         if "error" in a or "error" in b:
-            # One end's death explains the other's error, and an error the other's hang.
             name, end = max(zip(pair, (a, b), strict=True), key=lambda e: e[1].get("weight", 0))
             who = "both ends" if a == b else name
-            self._rank.record(**where, rail=rail, error=f"{who} {end['error']}")
-            return Sample(pair, rail, None, alone)
+            corrupt = end["weight"] == _CORRUPT
+            self._rank.record(**where, rail=rail, error=f"{who} {end['error']}", corrupt=corrupt)
+            return Sample(pair, rail, None, alone, corrupt=corrupt)
         rates = {"a_to_b_gb_s": a["gb_s"], "b_to_a_gb_s": b["gb_s"]}
         spread = min(a, b, key=lambda end: end["gb_s"])["spread"]
         self._rank.record(**where, rail=rail, **rates, latency_us=a["latency_us"], spread=spread)

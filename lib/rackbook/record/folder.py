@@ -48,6 +48,14 @@ class RunFolder:
     def notebook(self, name: str) -> "Folder":
         return Folder(self.path / name)
 
+    def foreign_pages(self) -> list[Path]:
+        """Files in the place of the index's that somebody else wrote."""
+        marks = {
+            self.index: b'<meta name="generator" content="rackbook">',
+            self.junit: b'<testsuites name="rackbook"',
+        }
+        return [p for p, mark in marks.items() if p.exists() and mark not in p.read_bytes()[:500]]
+
     def refresh(self) -> None:
         """List every folder, which makes NFS forget what it has cached about their files."""
         list(self.path.glob("*/*"))

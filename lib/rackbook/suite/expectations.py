@@ -1,5 +1,6 @@
 """Holding results against rules. What cannot be checked never passes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -66,7 +67,8 @@ def _unmatched(rule: str, why: str) -> Finding:
     return Finding("problem", UNMATCHED, text, [rule])
 
 
-def _select(rule: Rule, result: Result) -> "pd.DataFrame":
+def _select(rule: Rule, result: Result) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+    """The rows that a rule names, and all those of its cases."""
     from rackbook.record.tables import per_launch, x_label
 
     if not result.has_metrics:
@@ -75,7 +77,7 @@ def _select(rule: Rule, result: Result) -> "pd.DataFrame":
     cases = list(rows["case"].unique())
     if not (meant := [case for case in cases if _names(rule.case, case)]):
         raise _NoMatch(f"there is no case {rule.case!r}. {suggest(rule.case, cases[:50])}")
-    rows = rows[rows["case"].isin(meant)]
+    rows = of_cases = rows[rows["case"].isin(meant)]
     metrics = list(rows["metric"].unique())
     meant = [name for name in metrics if squash(name) == squash(rule.metric)]
     meant = meant or [
@@ -87,13 +89,26 @@ def _select(rule: Rule, result: Result) -> "pd.DataFrame":
         raise UsageError(f"{rule.metric!r} could be {listing(meant)}. Name one.")
     rows = rows[rows["metric"] == meant[0]]
     if rule.x is None:
-        return rows[rows["x"].isna()] if rows["x"].isna().any() else rows
+        return rows[rows["x"].isna()] if rows["x"].isna().any() else rows, of_cases
     # A size may have been rounded down to fit the ranks.
     near = rows[(rows["x"] - rule.x).abs() <= (rule.x / 100 if rule.x > 4096 else 0)]
     if near.empty:
         places = listing(map(x_label, sorted(rows["x"].dropna().unique())), 20) or "no x"
         raise _NoMatch(f"{meant[0]} was not measured at {x_label(rule.x)}, but at {places}.")
-    return near[near["x"] == rule.x] if (near["x"] == rule.x).any() else near
+    exact = (near["x"] == rule.x).groupby([near["case"], near["subject"]]).transform("any")
+    return near[(near["x"] == rule.x) | ~exact], of_cases
+
+
+def _lacking(named: "pd.DataFrame", of_cases: "pd.DataFrame") -> tuple[list[str], list[str]]:
+    """What has no such figure: subjects of a case that others have it for, and other cases."""
+    has = set(zip(named["case"], named["subject"], strict=True))
+    akin = of_cases[of_cases["x"].isna().isin(set(named["x"].isna()))]
+    rest = dict.fromkeys(
+        key for key in zip(akin["case"], akin["subject"], strict=True) if key not in has
+    )
+    cases = set(named["case"])
+    subjects = [f"{case}, {subject}" for case, subject in rest if case in cases and subject]
+    return subjects, list(dict.fromkeys(case for case, _ in rest if case not in cases))
 
 
 def _names(typed: str, case: str) -> bool:
@@ -107,15 +122,17 @@ def _check(rule: Rule, result: Result) -> Finding:
     """Every figure that the rule names must meet it, with the median of its complete launches."""
     from rackbook.record.tables import case_name
 
-    missed, met, unsteady = [], [], False
-    for _, rows in _select(rule, result).groupby(
-        ["case", "x", "subject"], sort=False, dropna=False
-    ):
+    named, of_cases = _select(rule, result)
+    subjects, cases = _lacking(named, of_cases)
+    missed = [(-math.inf, f"{subject} has no such figure") for subject in subjects]
+    met, unsteady = [], False
+    for _, rows in named.groupby(["case", "x", "subject"], sort=False, dropna=False):
         row = next(rows.itertuples())
         bound = rule.bound * (unit_factor(rule.unit, row.unit) if rule.unit else 1)
-        values = rows.loc[rows["complete"], "value"].dropna()
-        if values.empty:
-            missed.append((-float("inf"), f"{case_name(row)} has no complete launch"))
+        values = rows.loc[rows["complete"], "value"]
+        if values.empty or not all(map(math.isfinite, values)):
+            fault = "no complete launch" if values.empty else "a value that is not a number"
+            missed.append((-math.inf, f"{case_name(row)} has {fault}"))
             continue
         middle = values.median()
         text = f"{case_name(row)} has {_beside(middle, bound)} {row.unit}".rstrip()
@@ -130,6 +147,8 @@ def _check(rule: Rule, result: Result) -> Finding:
         return Finding("problem", "expectation-missed", text, [rule.text])
     nearest = f"of {count(len(met), 'figure')}, the nearest is that " * (len(met) > 1) + min(met)[1]
     text = f"{rule.text} is met: {nearest}."
+    if cases and rule.case != "*":
+        text, unsteady = f"{text} Not checked, for want of that figure: {listing(cases)}.", True
     return Finding("warning" if unsteady else "info", "expectation-met", text, [rule.text])
 
 

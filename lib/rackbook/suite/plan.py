@@ -65,7 +65,7 @@ class Plan:
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
-        run = RunFolder(path.parent if Folder(path).result.exists() else path)
+        run = RunFolder(path.resolve().parent if Folder(path).result.exists() else path)
         if not run.plan.is_file():
             if not run.notebooks():
                 raise UsageError(f"{path} is not a run folder. Name one of those under outputs/.")
@@ -128,6 +128,10 @@ class Plan:
     def write_index(self) -> list[Finding]:
         from rackbook.report.index import write_index
 
+        if foreign := self.run.foreign_pages():
+            raise UsageError(
+                f"{foreign[0]} is not ours to replace. Give the run a folder of its own."
+            )
         jobs = {name: job.id for job in self.jobs for name in job.points}
         waiting = {
             point.name: f"Submitted as Slurm job {job}." if (job := jobs.get(point.name)) else ""

@@ -45,7 +45,7 @@ class Rule:
 
 
 def parse(typed: str) -> Rule:
-    text = " ".join(typed.split())
+    text = " ".join(typed.split()).rstrip(".;,")
     if len(text) > 500 or not (match := _RULE.fullmatch(text)):
         raise UsageError(
             f"{text[:80]!r} is no rule. Write one in quotes, as [NOTEBOOK:] [CASE] METRIC [at X] "

@@ -18,8 +18,6 @@ from rackbook.suite.interrupts import Interrupts
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import Point
 
-_OUR_PAGE = b'<meta name="generator" content="rackbook">'
-
 
 def claim(plan: Plan) -> None:
     """Make the run folder, where that harms nothing and nobody."""
@@ -27,9 +25,7 @@ def claim(plan: Plan) -> None:
     with explained(run.path):
         folders = [run.notebook(point.name) for point in plan.points]
         foreign = [f.path for f in folders if any(f.path.glob("*")) and not f.result.exists()]
-        if run.index.exists() and _OUR_PAGE not in run.index.read_bytes()[:500]:
-            foreign.append(run.index)
-        if foreign:
+        if foreign := foreign + run.foreign_pages():
             raise UsageError(f"{foreign[0]} is not ours to replace. Choose another --out.")
     plan.start_over(plan.points)
     names = {Path(point.notebook).stem for point in plan.points}
