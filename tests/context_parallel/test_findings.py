@@ -136,6 +136,7 @@ def test_a_plan_that_lacks_a_rank_has_no_time_and_a_broken_launch_no_verdict():
     assert set(COUNTS.plans) - set(measured.launches["plan"]) == {"ptrr"}
     assert list(found(COUNTS, measured)) == ["best-plan"]
     assert "some incomplete" in cp.plot_timing(COUNTS, measured).alt
+    assert "some incomplete" in repr(cp.highlights(measured))
     nothing = replace(measured, shares=by_share(rows[:0], COUNTS))
     assert list(found(COUNTS, nothing)) == ["best-plan"]
     assert "Nothing was timed" in repr(cp.plot_timing(COUNTS, nothing))
