@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import rackbook
-from nsight.simulated import MIB, MS, Job
+from nsight.simulated import MIB, MS, Export, Job
 from rackbook import nsight
 from rackbook.collectives import Sweep, read_logs
 from rackbook.nsight.baseline import commands
@@ -87,6 +87,19 @@ def test_the_printed_command_measures_exactly_the_jobs_sizes(tmp_path, cli):
     assert 1_000_002 in sweep.sizes_of("all_reduce", 6)
     assert 6 * 4096 in sweep.sizes_of("reduce_scatter", 6)
     assert "--nodes=3" in cli(*words[1:], "--dry-run").finish(0).output
+
+
+def test_a_cycle_of_one_layer_is_not_mistaken_for_a_faster_step(tmp_path):
+    def layers(export, marked):
+        for at in range(12):
+            export.kernel("layer", (at + 1) * MS, (at + 2) * MS)
+            if marked and at % 3 == 0:
+                export.mark("step", (at + 1) * MS - 1000, (at + 4) * MS - 1000)
+        return nsight.read(export.write(tmp_path / f"{marked}.sqlite"))
+
+    before, after = layers(Export(), marked=True), layers(Export(), marked=False)
+    assert (before.step_ns, after.step_ns) == (3 * MS, MS)
+    assert nsight.since(before, after)["change_ns"].tolist() == pytest.approx([0] * 12)
 
 
 def test_a_kernel_that_only_one_capture_has_counts_in_the_change(tmp_path):

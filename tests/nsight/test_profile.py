@@ -67,12 +67,13 @@ def test_chosen_steps_are_captured_and_the_job_runs_to_its_own_end(nsys, profile
 def test_the_job_outlives_a_duration_with_its_output_signals_and_status(nsys, profile, tmp_path):
     command = profile("--duration=1", job=WAITING, TMPDIR=str(tmp_path))
     wait_until(lambda: Path("ready").exists() and list(tmp_path.glob("rackbook-*/rank.nsys-rep")))
-    wait_until(lambda: not any(process.name() == "nsys" for process in command.survivors()))
+    wait_until(lambda: not psutil.Process(command.process.pid).children())  # nsys has exited
     command.process.send_signal(signal.SIGUSR1)
     wait_until(lambda: "checkpoint" in command.output)
     Path("enough").touch()
     assert "still here" in command.finish(5).output
     assert len(list(tmp_path.glob("captures/rank0000-*"))) == 2
+    command.assert_nothing_is_left()
 
 
 def test_the_job_outlives_a_profiler_that_is_killed(nsys, profile, tmp_path):

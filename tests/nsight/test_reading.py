@@ -88,7 +88,7 @@ def test_bad_files_are_named_and_the_rest_are_read_and_left_untouched(tmp_path, 
         "odd.json": (b'{"traceEvents": [1]}', "damaged"),
         "cut.json": (b'{"traceEvents": [{"ph"', "cut short"),
         "cut.json.gz": (gzip.compress(b"[" + b"1," * 9000 + b"1]")[:40], "cut short"),
-        "r.nsys-rep": (b"x", "nsys export --type=sqlite --include-blobs=true"),
+        "r.nsys-rep": (b"x", "nsys export --type sqlite --include-blobs true"),
     }
     for name, (content, _) in bad.items():
         (folder / name).write_bytes(content)

@@ -90,7 +90,7 @@ def test_two_ranks_in_one_file_are_kept_apart_and_grouped_calls_share_a_kernel(r
 def test_a_default_export_says_how_to_get_message_sizes(real):
     profile = read(real / "nccl_default_export" / "rank0.sqlite")
     assert profile.messages()["bytes"].isna().tolist() == [True] * 30
-    assert "--include-blobs true rank0.nsys-rep" in findings(profile)["no-message-sizes"].text
+    assert "--include-blobs true" in findings(profile)["no-message-sizes"].text
 
 
 def test_one_rank_of_two_has_a_floor_for_its_bandwidth_and_accuses_nobody(real):

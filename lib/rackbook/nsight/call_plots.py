@@ -98,7 +98,8 @@ def plot_baseline(
             _draw_job(axes, own, profile, legend)
             figures.log_x(axes, sizes, format_size, 4 if panels[1:] else 12)
             axes.set_xlim(sizes.min() / 1.6, sizes.max() * 1.6)
-            axes.set_ylim(0, axes.dataLim.ymax * 1.1)
+            highest = max(np.max(line.get_ydata()) for line in axes.lines)
+            axes.set_ylim(0, min(axes.dataLim.ymax, 1.3 * highest) * 1.1)
             axes.set(title=f"{collective}\n{layout(ranks, nodes)}", xlabel="size", ylabel="GB/s")
         legend.draw()
     return figure
@@ -140,9 +141,9 @@ def _draw_job(axes: Axes, own: pd.DataFrame, profile: Profile, legend: Legend) -
             axes.annotate(
                 ("" if row.complete else "≤") + duration(row.exposed_cost_s * 1e9),
                 (row.bytes, (row.busbw_gb_s + row.baseline_busbw_gb_s) / 2),
-                xytext=(6, 0),
+                xytext=(7, 2),
                 textcoords="offset points",
-                va="center",
+                va="bottom",
                 color=RED,
                 fontweight="bold",
             )

@@ -99,7 +99,7 @@ def _why_late(profile: Profile, late: list[int]) -> str:
 def _slow_collectives(profile: Profile, rates: pd.DataFrame) -> Iterator[Cause]:
     slow = rates[rates["complete"] & (rates["percent_of_baseline"] < _SLOW_PERCENT)]
     remedy = (
-        " If the baseline is from other nodes, measure these. Else suspect the job's NCCL "
+        " If the baseline is from other nodes, measure these. Else suspect the job's "
         "settings, or the work that runs beside the calls."
     )
     groups = slow.groupby(["collective", "group_size", "nodes"], dropna=False, sort=False)

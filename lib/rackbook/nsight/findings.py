@@ -1,5 +1,6 @@
 """The report's sentences: what costs time, what changed, and what the captures cannot say."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rackbook.nsight.lateness import HELD_UP, LATE
 from rackbook.nsight.matching import UNNAMED
 from rackbook.nsight.numbering import GUESSED, REPEATED
 from rackbook.nsight.profile import Profile
+from rackbook.nsight.wrapper import export_command
 from rackbook.prose import count, listing
 from rackbook.record.result import Finding, at_most
 
@@ -172,8 +174,9 @@ def _about_events(profile: Profile) -> Iterator[Finding]:
     if len(unsized) > len(calls) / 2:
         source = Path(ranks.set_index("rank")["source"][unsized["rank"].iloc[0]])
         if str(unsized["collective"].iloc[0])[4:5].isupper():  # as in ncclAllReduce
-            remedy = "A default export leaves them out. Export each report again: `nsys export "
-            remedy += f"--type sqlite --include-blobs true {source.stem}.nsys-rep`."
+            report = source.with_suffix(".nsys-rep")
+            command = shlex.join(export_command("nsys", report, report.with_suffix(".sqlite")))
+            remedy = f"A default export leaves them out. Export each report again: `{command}`."
         else:
             remedy = "Profile with record_shapes=True, and torch 2.2 or later."
         text = f"{count(len(unsized), 'call')} of collectives have no message size. {remedy}"

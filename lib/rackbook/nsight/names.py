@@ -20,7 +20,7 @@ _FUNCTOR = re.compile(
 )
 _SERIAL = re.compile(r", (?:op_id|seq) = \d+")
 _PLACES = {"H": "Host", "D": "Device", "A": "Array", "P": "Peer"}
-_LONGEST = 64
+_LONGEST = 56
 
 
 @lru_cache(1024)

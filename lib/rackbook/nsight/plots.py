@@ -181,9 +181,10 @@ def plot_gpu_metrics(profile: Profile) -> Figure | Note:
     """The sampled metrics that are percentages and not always zero, over time."""
     if (rows := tables.samples(profile)).empty:
         return Note("No GPU metrics were sampled. To sample them, profile with --metrics.")
-    rows = rows[rows.groupby("metric")["peak"].transform("max").between(1, 100)]
+    other_unit = rows["metric"].str.contains(r"\[[^%]*\]$")  # newer nsys names each one's unit
+    rows = rows[~other_unit & rows.groupby("metric")["peak"].transform("max").between(1, 100)]
     if rows.empty:
-        return Note("Every sampled metric is zero.")
+        return Note("No sampled percentage is above zero.")
     stretch = rows.groupby(["host", "gpu"])["time_ns"].rank(method="dense")
     sums = rows.groupby(["metric", stretch])[["total", "samples"]].sum()
     grid = (sums["total"] / sums["samples"]).unstack()

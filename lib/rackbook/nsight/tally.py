@@ -89,7 +89,7 @@ class Pool:
 
     def make_room(self) -> None:
         """Call it between files, so that the medians of a single file are always exact."""
-        if sum(len(counts.name) for counts in self._counts) > self._kept + _MOST_DISTINCT:
+        if sum(len(counts.name) for counts in self._counts) > self._kept + _MOST_DISTINCT / 5:
             name, value, times = merged = self._merged()
             if len(name) > _MOST_DISTINCT:
                 step = 2 ** (np.frexp(value)[1].astype(np.int64) - _ROUNDED_BITS).clip(0)

@@ -32,8 +32,8 @@ _WRITING_S = 1800  # for nsys to write its report, once the job is over
 
 def export_command(nsys: str, report: Path, target: Path) -> list[str]:
     """Message sizes are in the blobs, which a default export leaves out."""
-    options = ["--type=sqlite", "--include-blobs=true", "--force-overwrite=true"]
-    return [nsys, "export", *options, f"--output={target}", str(report)]
+    options = ["--type", "sqlite", "--include-blobs", "true", "--force-overwrite", "true"]
+    return [nsys, "export", *options, "--output", str(target), str(report)]
 
 
 def _span(value: Any) -> range:
