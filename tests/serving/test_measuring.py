@@ -50,6 +50,13 @@ def test_each_point_measures_the_requests_asked_for_after_its_warm_up(api, field
     assert not clients()
 
 
+@pytest.mark.parametrize("keep_alive", [True, False])
+def test_connections_are_reused_unless_the_server_closes_them_without_saying(keep_alive):
+    with Mock(keep_alive=keep_alive) as mock:
+        assert outcome(url=mock.url, requests=20).summary["errors"].item() == 0
+    assert (mock.connections < 15) == keep_alive
+
+
 def test_chunks_are_not_counted_as_tokens():
     with Mock(tokens_a_chunk=4) as mock:
         requests = outcome(url=mock.url, output_tokens=16).requests
@@ -90,7 +97,7 @@ def test_a_client_process_runs_where_torch_and_pandas_are_absent():
         task = {"endpoint": {"name": "", "base": mock.url, "api": "chat"}, "timeout": 60}
         line = json.dumps(task).encode() + b"\n"
         done = subprocess.run([sys.executable, "-c", code], input=line, capture_output=True)
-    assert json.loads(done.stdout) == {"done": {"models": ["mock"]}}
+    assert json.loads(done.stdout) == {"done": {"models": ["mock"], "reused": False}}
 
 
 def test_no_prompt_comes_twice_in_any_point_launch_or_run_of_one_seed():
@@ -189,7 +196,11 @@ def test_arrivals_are_poisson_at_the_rate_asked_for():
 
 
 def test_a_buffering_proxy_a_prefix_cache_and_short_answers_are_each_named():
-    with Mock(buffered=True) as a, Mock(cached_share=0.8) as b, Mock(most_tokens=3) as c:
+    with (
+        Mock(ttft_s=0.5, buffered=True) as a,
+        Mock(cached_share=0.8) as b,
+        Mock(most_tokens=3) as c,
+    ):
         found = outcome(url=f"proxy={a.url},cache={b.url},short={c.url}", input_tokens=100)
     assert found.launches["buffered_share"][0] == 1
     assert found.summary.iloc[0][["tokens_per_s_per_user", "goodput_tokens_per_s"]].isna().all()

@@ -16,6 +16,7 @@ from rackbook.serving.stream import Stream, StreamError, complaint
 Row = dict[str, Any]
 
 _CONNECT_S = 10
+_IDLE_S = 1.5  # servers close an idle connection after two seconds or more
 _MOST_BODY = 4 << 20
 _SPARE_CHUNKS = 4096  # past the tokens asked for, before a stream counts as endless
 
@@ -23,14 +24,16 @@ _SPARE_CHUNKS = 4096  # past the tokens asked for, before a stream counts as end
 class Client:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint, self._timeout = endpoint, timeout
-        # Some servers offer keep-alive and then close, and a request that is lost that way cannot
-        # be told from a fault. A new connection costs little, unless it needs a TLS handshake.
+        self._connections = 0
+        trace = aiohttp.TraceConfig()
+        trace.on_connection_create_start.append(self._note_connection)
         reuse: dict[str, Any] = {"force_close": True}
-        if endpoint.base.startswith("https"):
-            reuse = {"keepalive_timeout": 2}
+        if endpoint.keep_alive:
+            reuse = {"keepalive_timeout": _IDLE_S}
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, **reuse),  # by default it stops at 100
             timeout=aiohttp.ClientTimeout(),
+            trace_configs=[trace],
             cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pin every user to one replica
             headers={
                 "Content-Type": "application/json",
@@ -39,8 +42,15 @@ class Client:
             },
         )
 
+    async def _note_connection(self, *_: object) -> None:
+        self._connections += 1
+
     async def models(self) -> Row:
-        """The names that the server lists, or why it does not."""
+        """The names that the server lists or why it does not, and whether a connection lasted."""
+        before = self._connections
+        return await self._models() | {"reused": self._connections == before}
+
+    async def _models(self) -> Row:
         url = self.endpoint.url("/models")
         patience = aiohttp.ClientTimeout(min(self._timeout, 3 * _CONNECT_S), connect=_CONNECT_S)
         try:
@@ -102,9 +112,11 @@ class Client:
                     raise StreamError("bad-stream", "the answer goes on far beyond max_tokens")
                 data = await response.content.readany()
             stream.close(monotonic())
-            if self.endpoint.base.startswith("https"):  # only a drained connection is reused
+            if self.endpoint.keep_alive:  # only a drained connection is reused
+                deadline.reschedule(None)
                 with suppress(aiohttp.ClientError, OSError):
-                    await asyncio.wait_for(response.content.read(), 0.05)
+                    async with asyncio.timeout(0.05):
+                        await response.content.read()
 
     def _failure(self, error: Exception) -> Row:
         if isinstance(error, StreamError):

@@ -72,6 +72,7 @@ class Endpoint:
     model: str | None = None
     body: dict[str, Any] = field(default_factory=dict, repr=False)
     refused: list[str] = field(default_factory=list)  # optional fields that the server rejects
+    keep_alive: bool = True
 
     def url(self, route: str | None = None) -> str:
         return self.base + (route or _ROUTES[self.api]) + (self.query and f"?{self.query}")

@@ -61,7 +61,7 @@ COLUMNS = {
 }
 
 _BUSY_CPU = 0.85
-_LAG_MS, _LAG_SHARE = 5, 0.1  # a client is too slow past both: the second is a share of TTFT
+_LAG_MS, _LAG_SHARE = 5, 0.05  # a client is too slow past both: the second is a share of TTFT
 
 
 class Measurement(NamedTuple):

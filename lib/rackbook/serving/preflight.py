@@ -1,5 +1,6 @@
 """A few requests before the sweep, which find out what a server takes, or explain why nothing."""
 
+import time
 from dataclasses import replace
 from itertools import combinations, count
 from typing import NamedTuple
@@ -16,6 +17,7 @@ FORCING = ["min_tokens", "ignore_eos"]
 
 _OPTIONAL = [*FORCING, "stream_options"]
 _REJECTED = ("http-400", "http-422")
+_CLOSE_S = 0.1  # for a server that closes after a stream to have done so
 _TRIES = 3  # for faults that may pass, such as a 503
 
 
@@ -27,7 +29,7 @@ class Checked(NamedTuple):
 
 def check(endpoint: Endpoint, clients: Clients, prompts: Prompts, key_variable: str) -> Checked:
     """Raise where no sweep could work. Mere failures are left for the sweep to count."""
-    answer = clients.models(endpoint)
+    answer = clients.models(replace(endpoint, keep_alive=False))
     listed = answer.get("models", [])
     # A gateway may guard or lack this route, and still serve the model that is named.
     if answer.get("error") == "connect" or (
@@ -42,6 +44,10 @@ def check(endpoint: Endpoint, clients: Clients, prompts: Prompts, key_variable: 
     endpoint = replace(endpoint, model=endpoint.model or listed[0])
     accepted, row = _negotiate(endpoint, clients, prompts)
     _explain(endpoint, row, listed, key_variable)
+    # llama-server offers keep-alive and then closes, which loses the next request. Elsewhere a
+    # new connection for each request would add a busy server's accept queue to TTFT.
+    time.sleep(_CLOSE_S)
+    accepted = replace(accepted, keep_alive=clients.models(accepted)["reused"])
 
     findings = []
     if listed and endpoint.model not in listed:

@@ -103,7 +103,7 @@ def _report(message: Row) -> None:
 
 
 async def _serve() -> None:
-    clients: dict[str, Client] = {}
+    clients: dict[tuple[str, bool], Client] = {}
     while line := await asyncio.to_thread(sys.stdin.buffer.readline):
         task = orjson.loads(line)
         if "endpoint" not in task:  # only asked to get ready
@@ -112,9 +112,9 @@ async def _serve() -> None:
             _report({"done": {}})
             continue
         endpoint = Endpoint(**task["endpoint"])
-        if endpoint.name not in clients:
-            clients[endpoint.name] = Client(endpoint, task["timeout"])
-        client = clients[endpoint.name]
+        if (key := (endpoint.name, endpoint.keep_alive)) not in clients:
+            clients[key] = Client(endpoint, task["timeout"])
+        client = clients[key]
         client.endpoint = endpoint
         work = Part(client, task).run() if "requests" in task else client.models()
         _report({"done": await work})
