@@ -17,7 +17,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ _BITS = {"INT2": 2, "INT4": 4, "INT8": 8, "FP16": 16, "FP32": 32}
 _INTEGERS = {torch.int32: 4, torch.int64: 8}
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25  # since Linux 6.1
+_PID = os.getpid()  # in a forked child, OpenMP would wait for ever for its parent's threads
 
 
 def accelerate(module: torch.nn.Module) -> torch.nn.Module:
@@ -58,7 +59,7 @@ def accelerate(module: torch.nn.Module) -> torch.nn.Module:
     for name, value in vars(module).items():
         fast.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
     # With this, the stock code would take every call's keys to be in the first call's order.
-    setattr(fast, stock.MODULE_ATTR_CACHE_FEATURES_ORDER, False)
+    setattr(fast, "__cache_features_order", False)
     fast._current()
     return fast
 
@@ -119,14 +120,14 @@ def _state(tbe: Any) -> tuple[int, int, bool]:
 
 
 class _Lookup:
-    """What a module's calls have in common. Nothing here changes once it is made."""
+    """What a module's calls have in common. A call changes nothing here but the memo of plans."""
 
     def __init__(self, module: Accelerated, state: list[tuple[int, int, bool]]) -> None:
         tbes = module._emb_modules  # FBGEMM's table-batched embeddings: one a pooling mode
         self.state, self.names, self.weighted = state, module._feature_names, module.is_weighted()
         self.dtype, self.width = module.output_dtype(), sum(module._length_per_key)
         self.held = [tbe.weights_host for tbe in tbes]  # alive for as long as a call may read them
-        self.plan = lru_cache(64)(self._plan)
+        self.plans: dict[tuple[str, ...], Any] = {}
         self.engine, self.reason = "stock", "its tables are pruned, virtual, cached or absent"
         if not tbes or any(pruned for *_, pruned in state) or not all(map(_is_plain, tbes)):
             return
@@ -147,9 +148,12 @@ class _Lookup:
         """The pooled values, or None for a call that the stock code should answer or refuse."""
         if self.engine == "stock" or features.variable_stride_per_key():
             return None
-        keys, ids, lengths = features.keys(), features.values(), features.lengths()
+        keys, ids, lengths = tuple(features.keys()), features.values(), features.lengths()
         weights = features.weights_or_none() if self.weighted else None
-        plan, batch = self.plan(tuple(keys)), features.stride()
+        if (plan := self.plans.get(keys)) is None:
+            plan = self._plan(keys)
+            self.plans = {**self.plans, keys: plan} if len(self.plans) < 64 else {keys: plan}
+        batch = features.stride()
         usable = (
             plan is not None
             and self._is_dense(ids) and ids.dtype in _INTEGERS and ids.dim() == 1
@@ -169,7 +173,8 @@ class _Lookup:
             ids.data_ptr(), _INTEGERS[ids.dtype], ids.numel(),
             lengths.data_ptr(), _INTEGERS[lengths.dtype],
             None if weights is None else weights.data_ptr(),
-            out.data_ptr(), _FORMATS[self.dtype], torch.get_num_threads(),
+            out.data_ptr(), _FORMATS[self.dtype],
+            torch.get_num_threads() if os.getpid() == _PID else 1,
         )  # fmt: skip
         return out if done else None
 

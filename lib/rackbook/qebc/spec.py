@@ -94,7 +94,7 @@ class Lookups:
     table_count: Annotated[int, between(1, MAX_TABLES)] = 26
     dim: Annotated[int, between(1, MAX_DIM)] = 128
     dtypes: Annotated[tuple[str, ...], _several(_dtype)] = tuple(BITS)
-    batch_sizes: Annotated[tuple[int, ...], _several(between(1, 1 << 20))] = (1, 8, 64)
+    batch_sizes: Annotated[tuple[int, ...], _several(between(1, 1 << 20))] = (1, 8, 32)
     pooling: Annotated[tuple[int, ...], _several(between(1, MAX_POOLING))] = (20,)
     ragged: bool = False
     weighted: bool = False
