@@ -8,6 +8,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -19,7 +20,8 @@ enum {
     BURST = 8,              /* rows whose pages are looked up together */
     TILE = 256,             /* bags whose ids are resolved together; a thread's piece of work */
     IDS_A_THREAD = 4096,    /* fewer do not pay for waking one */
-    STREAM_BYTES = 4 << 20, /* a larger output is written past the cache, which the rows need */
+    HUGE_PAGE = 2 << 20,
+    LARGE_OUTPUT = 4 << 20, /* bytes, from which it is written past the cache and on huge pages */
 };
 enum { FLOAT32, FLOAT16, BFLOAT16, STREAMED_FLOAT32 };
 
@@ -186,11 +188,17 @@ static int accumulate(const void *lengths, int64_t length_bytes, int64_t count, 
     return sum == id_count;
 }
 
-static int streams(const Feature *features, int64_t count, int64_t batch, Output out) {
-    if (out.format != FLOAT32 || batch * out.width * 4 < STREAM_BYTES) return 0;
-    int whole_lines = (uintptr_t)out.values % 64 == 0;
+/* A large output is often memory never touched, whose page faults can take as long as the lookup.
+ * And written in the usual way, it would push rows out of the cache. */
+static void prepare_if_large(Output *out, const Feature *features, int64_t count, int64_t batch) {
+    uintptr_t begin = (uintptr_t)out->values;
+    uintptr_t end = begin + batch * out->width * (out->format == FLOAT32 ? 4 : 2);
+    if (end - begin < LARGE_OUTPUT) return;
+    uintptr_t first = begin + -begin % HUGE_PAGE, last = end - end % HUGE_PAGE;
+    madvise((void *)first, last - first, MADV_HUGEPAGE);
+    int whole_lines = out->format == FLOAT32 && begin % 64 == 0;
     for (int64_t f = 0; f < count; f++) whole_lines &= features[f].dim % 16 == 0;
-    return whole_lines;
+    if (whole_lines) out->format = STREAMED_FLOAT32;
 }
 
 /* Fill `values`, or return 0 where an id is outside its table or the lengths do not fit the ids. */
@@ -202,7 +210,7 @@ int pool(const Feature *features, int64_t count, int64_t keys, int64_t batch, co
     if (good) {
         Input in = {ids, weights, offsets, id_bytes, batch};
         Output out = {values, features[count - 1].column + features[count - 1].dim, format};
-        if (streams(features, count, batch, out)) out.format = STREAMED_FLOAT32;
+        prepare_if_large(&out, features, count, batch);
         threads = id_count < IDS_A_THREAD ? 1 : MIN(threads, id_count / IDS_A_THREAD);
 #pragma omp parallel for schedule(dynamic) reduction(& : good) num_threads(threads)
         for (int64_t begin = 0; begin < bags; begin += TILE)
