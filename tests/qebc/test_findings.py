@@ -68,6 +68,12 @@ def test_the_fastest_variant_is_recommended_with_the_fastest_dtype_within_max_er
     assert "at 10% error" in lenient[1]
 
 
+def test_a_larger_dtype_is_not_recommended_for_its_speed():
+    measurement = measured(max_error=0.2)
+    measurement.summary.loc[measurement.summary["dtype"] == "int4", "model_bytes"] *= 2
+    assert all("with int8" in text for text in texts(measurement, "use"))
+
+
 def test_too_few_launches_or_too_much_noise_recommend_nothing():
     def noisy(variant, launch, **_):
         return 100 if variant == "eager" else (40, 130, 90)[launch]

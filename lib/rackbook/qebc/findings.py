@@ -57,11 +57,12 @@ def _usable(measured: Measurement) -> pd.DataFrame:
 
 
 def _choices(measured: Measurement) -> Iterator[Finding]:
-    """For each shape the fastest variant and dtype. Only clear evidence moves from the first."""
+    """For each shape the fastest variant, with the first dtype or a smaller, clearly faster one."""
     rows = like_the_first(_usable(measured), "threads", "replicas")
     for _, cases in rows.groupby(["pooling", "batch"], sort=False):
         usual = like_the_first(cases, "dtype")
-        best, rival = (next(it.nsmallest(1, "p50_us").itertuples()) for it in (usual, cases))
+        rivals = cases[cases["model_bytes"] <= usual["model_bytes"].max()]
+        best, rival = (next(it.nsmallest(1, "p50_us").itertuples()) for it in (usual, rivals))
         best = rival if _gain(measured, best, rival).verdict == "better" else best
         what = f"{best.variant} with {best.dtype}"
         cost = f"{format_time(best.p50_us)} a call, at {percent(best.error)} error"
@@ -139,14 +140,17 @@ def _bounds(summary: pd.DataFrame) -> Iterator[Finding]:
             shares["the kernel's arithmetic"] = 1 - sum(shares.values())
             most = max(shares, key=shares.__getitem__)
             parts.append(f"{most} at {shape(row)} ({percent(shares[most])} of a call)")
-        used = row.gb_s / row.limit_gb_s
+        used, ending = row.gb_s / row.limit_gb_s, "."
+        if used > 1:
+            ending = ", since many rows come from the cache."
+        elif used > _NEAR_LIMIT and most == "waiting for rows":
+            ending = ", so only fewer bytes would help much."
         yield Finding(
             "info",
             "bound",
             f"{variant.capitalize()} spends most on {listing(parts)}. There it moves "
             f"{format_number(row.gb_s)} GB/s, {percent(used)} of the "
-            f"{format_number(row.limit_gb_s)} GB/s at which memory is read in order"
-            + (", so only fewer bytes would help much." if used > _NEAR_LIMIT else "."),
+            f"{format_number(row.limit_gb_s)} GB/s at which memory is read in order{ending}",
             [variant],
         )
 
