@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from torchrec import EmbeddingBagCollection, KeyedTensor
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
 from torchrec.inference.modules import quantize_embeddings
 
 from rackbook.launch.protocol import Task
@@ -21,6 +21,7 @@ from rackbook.qebc.replicas import Replicas
 from rackbook.qebc.spec import BITS, VARIANTS, Load, model_bytes
 from rackbook.qebc.tables import Table
 from rackbook.qebc.traffic import Shape, Traffic
+from support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CPU = torch.device("cpu")
@@ -107,6 +108,16 @@ def test_every_variant_gives_eagers_output_or_is_refused_with_torchrecs_reason(b
     (refused,) = (row for row in found["variant"] if row["status"] != "ok")
     assert "not supported column_wise for cpu" in refused["reason"]
     assert {row["variant"] for row in found["timing"]} == {*names} - {"qec_column_wise"}
+
+
+def test_torchrecs_row_wise_mean_is_the_sum_of_its_shards_means_and_so_is_not_timed(bench):
+    model = Model([Table("a", 10, 8, mean=True)], False, CPU, 0)
+    eager = model.quantized("int8")
+    request = KeyedJaggedTensor(model.keys, torch.tensor([0, 9]), lengths=torch.tensor([2]))
+    sharded = variants.Builder(model, "int8", eager, request).build("row_wise")
+    torch.testing.assert_close(sharded(request).values(), 2 * eager(request).values())
+    found = bench(tables=ROOT / "examples/qebc-tables.csv", variants="row_wise,table_wise")
+    assert {row["variant"] for row in found["timing"]} == {"eager", "table_wise"}
 
 
 def test_sharding_fp16_is_refused_in_plain_words(bench):

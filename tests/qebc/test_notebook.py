@@ -25,7 +25,7 @@ def test_a_users_tables_are_timed_in_replicas_on_ranks_without_pandas(tmp_path, 
         max_rows=5_000,
         dtypes="int8,int4",
         batch_sizes="1,4",
-        variants="accelerated,table_wise,qec",
+        variants="accelerated,table_wise,row_wise,qec",
         threads=1,
         replicas="1,2",
         cores="all",
@@ -41,6 +41,7 @@ def test_a_users_tables_are_timed_in_replicas_on_ranks_without_pandas(tmp_path, 
     assert (summary["p99_us"] >= summary["p50_us"]).all() and (summary["limit_gb_s"] > 0).all()
     assert summary["python_share"].dropna().between(0, 1, "neither").sum() == 4
     assert variants.loc["qec", "status"] == "refused"  # its tables differ in their dim
+    assert any("adds up each shard's mean" in finding.text for finding in result.findings)
     assert {"use", "bound", "dtypes", "refused", "rows-capped", "replica-scaling"} <= {
         finding.code for finding in result.findings
     }

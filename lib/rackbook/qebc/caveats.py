@@ -18,21 +18,29 @@ _HUGE_PAGES_MATTER = 64 << 20
 
 
 def about(measured: Measurement) -> Iterator[Finding]:
+    yield from _wrong(measured)
     yield from _variants(measured.variants, measured.node["device"])
     yield from _inputs(measured)
     yield from _machine(measured)
 
 
+def _wrong(measured: Measurement) -> Iterator[Finding]:
+    for row in measured.variants[measured.variants["status"] == "wrong"].itertuples():
+        off = (
+            f"{row.error:.3g} of the float model's"
+            if row.variant == "eager"
+            else f"{row.difference:.3g} of eager's"
+        )
+        text = f"{row.variant} with {row.dtype} is off by {off} output, so it has no figures."
+        if row.variant == "row_wise" and any(table.mean for table in measured.spec.listed_tables()):
+            text += " TorchRec adds up each shard's mean, so shard mean-pooled tables another way."
+            yield Finding("warning", "wrong-output", text, [row.variant])
+        else:
+            text += " Do not serve with it; check the versions of TorchRec and FBGEMM."
+            yield Finding("problem", "wrong-output", text, [row.variant])
+
+
 def _variants(variants: pd.DataFrame, device: str) -> Iterator[Finding]:
-    for row in variants[variants["status"] == "wrong"].itertuples():
-        off, truth = (
-            (row.error, "the float model") if row.variant == "eager" else (row.difference, "eager")
-        )
-        text = f"{row.variant} with {row.dtype} is off by {off:.3g} of the output of {truth}, so "
-        text += (
-            "it has no figures. Do not serve with it; check the versions of TorchRec and FBGEMM."
-        )
-        yield Finding("problem", "wrong-output", text, [row.variant])
     for reason, rows in variants[variants["status"] == "refused"].groupby("reason", sort=False):
         names, dtypes = (list(rows[column].unique()) for column in ("variant", "dtype"))
         text = f"Refused: {listing(names)} with {listing(dtypes)}. {reason.rstrip('.')}."

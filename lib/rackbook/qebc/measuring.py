@@ -54,9 +54,10 @@ def measure(spec: Lookups, run: Run) -> Measurement:
     node["hardware"] = hardware(run.environment)
     node["ranks"] = len(run.environment["ranks"]) // len(run.environment["nodes"])
     variants = variants_of(kinds.get("variant", samples[:0]))
-    if "timing" not in kinds:
+    eager = variants[variants["variant"] == "eager"]
+    if "timing" not in kinds or not (eager["status"] == "ok").any():
         run._raise_failure()
-        causes = variants["reason"].fillna("its output is wrong").unique()
+        causes = eager["reason"].fillna("its output is wrong").unique()
         raise Error(f"nothing could be timed, since eager fails: {listing(causes, 2)}")
     launches = replicas_together(kinds["timing"], kinds["limit"])
     return Measurement(spec, summarize(launches, variants), launches, variants, node, findings)

@@ -100,10 +100,12 @@ def plot_speedup(measured: Measurement) -> Figure | Note:
     return figure
 
 
-def plot_bounds(measured: Measurement) -> Figure:
+def plot_bounds(measured: Measurement) -> Figure | Note:
     """Where a call's time goes, and its bytes a second against the memory limit."""
     rows = like_the_first(_usual(measured.summary), "dtype", "pooling")
     split = rows.dropna(subset="python_share").sort_values("batch", kind="stable")
+    if split.empty:
+        return Note("This is measured with the first dtype, which has no figures.")
     batches = split["batch"].unique()
     split = split[split["batch"].isin(batches[:: -1 - (2 * len(batches) - 1) // _MOST_BARS])]
     first = rows.iloc[0]
