@@ -14,10 +14,10 @@ import rackbook
 from rackbook.collectives import Sweep, explain, measure, nccl_tests_table, plot_latency
 from rackbook.collectives.calls import Group
 from rackbook.collectives.check import Checker
-from rackbook.collectives.conventions import CHUNKED, COLLECTIVES, DTYPES, actual_bytes, bus_factor
 from rackbook.collectives.imported import import_logs
 from rackbook.collectives.measurement import middle_launches
 from rackbook.collectives.measuring import slowest_ranks
+from rackbook.conventions import CHUNKED, COLLECTIVES, DTYPES, actual_bytes, bus_factor
 from rackbook.errors import Error
 from rackbook.launch.protocol import Task
 from support import ROOT

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from rackbook.collectives.conventions import DTYPES
 from rackbook.collectives.identify import group_size, runs_in
 from rackbook.collectives.imported import rows_of
 from rackbook.collectives.log_findings import run_findings
 from rackbook.collectives.logs import Log, Parser, parse_file
 from rackbook.collectives.spec import Sweep
+from rackbook.conventions import DTYPES
 from rackbook.errors import Error, UsageError
 from rackbook.launch import links, processes, slurm
 from rackbook.launch.cluster import Cluster

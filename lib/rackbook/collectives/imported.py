@@ -9,11 +9,11 @@ import pandas as pd
 
 from rackbook import files
 from rackbook.collectives import identify
-from rackbook.collectives.conventions import COLLECTIVES
 from rackbook.collectives.identify import UNKNOWN, LoggedRun, runs_in
 from rackbook.collectives.log_findings import run_findings
 from rackbook.collectives.logs import Log, parse_file
 from rackbook.collectives.measurement import COLUMNS, SUMMARY, Measurement, table
+from rackbook.conventions import COLLECTIVES
 from rackbook.errors import UsageError
 from rackbook.progress import Progress
 from rackbook.prose import listing

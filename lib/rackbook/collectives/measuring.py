@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from rackbook.collectives import binaries
-from rackbook.collectives.conventions import CHUNKED, DTYPES, REDUCING, ROOTED, bus_factor
 from rackbook.collectives.groups import slow_groups
 from rackbook.collectives.imported import import_logs
 from rackbook.collectives.measurement import SUMMARY, Measurement, middle_launches, table
 from rackbook.collectives.spec import Sweep
 from rackbook.collectives.transport import Transport
+from rackbook.conventions import CHUNKED, DTYPES, REDUCING, ROOTED, bus_factor
 from rackbook.errors import Error
 from rackbook.launch import links
 from rackbook.prose import count, listing

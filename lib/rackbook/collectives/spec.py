@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from rackbook.collectives.conventions import COLLECTIVES, DTYPES, actual_bytes
+from rackbook.conventions import COLLECTIVES, DTYPES, actual_bytes
 from rackbook.errors import UsageError
 from rackbook.spec import FieldError, Files, Size, between, choose, convert_fields, split
 from rackbook.units import format_size, parse_gbit_s

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from rackbook import files
+from rackbook.conventions import COLLECTIVES, bus_factor
 from rackbook.errors import UsageError
 from rackbook.nsight.activity import exposed_end
-from rackbook.nsight.names import CHUNKED, ROOTED
 from rackbook.nsight.profile import Profile
 from rackbook.prose import count
 from rackbook.record.folder import RunFolder
@@ -41,16 +41,8 @@ COLUMNS = {
     "excess_s": "float64",  # transfer beyond the baseline's
     "exposed_cost_s": "float64",  # the part of that which no compute hid
 }
-_MEASURABLE = ("all_reduce", "sendrecv", *CHUNKED, *ROOTED)
 _MOST_SIZES = 48  # of one collective. More, as in a mixture of experts, are put in bins.
 _ROUNDING = 1.02  # a benchmark rounds sizes down to fit its ranks
-
-
-def bus_factor(collective: str, ranks: int) -> float:
-    """Bus bandwidth over algorithm bandwidth, from nccl-tests' doc/PERFORMANCE.md."""
-    if collective == "all_reduce":
-        return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if collective in CHUNKED else 1.0
 
 
 def read_baseline(
@@ -95,7 +87,7 @@ def by_size(profile: Profile) -> pd.DataFrame:
     """The launches whose bus bandwidth can be known, each with the `size` that it counts under."""
     rows = profile.matched.launches
     rows = rows[(rows["bytes"] > 0) & (rows["group_size"] > 1) & (rows["transfer_ns"] > 0)]
-    rows = rows[rows["operation"].isin(_MEASURABLE)]
+    rows = rows[rows["operation"].isin(COLLECTIVES)]
     many = rows.groupby("operation", observed=True)["bytes"].transform("nunique") > _MOST_SIZES
     step = 2 ** (np.floor(np.log2(rows["bytes"])) - 2).clip(lower=0)
     # Calls at the edge of a capture lack members, and lie on the same nodes as the rest.

@@ -7,8 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from rackbook.conventions import bus_factor
 from rackbook.nsight import plots
-from rackbook.nsight.baseline import bus_factor, layout
+from rackbook.nsight.baseline import layout
 from rackbook.nsight.causes import duration
 from rackbook.nsight.plots import AMBER, BLUE, GREY, RED, SKY
 from rackbook.nsight.profile import Profile

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rackbook.conventions import ROOTED
 from rackbook.nsight.matching import Floats
-from rackbook.nsight.names import ROOTED
 from rackbook.nsight.trace import Mask
 
 LATE, HELD_UP, CLEAR = "late", "late, after waiting elsewhere", "not shown to be late"

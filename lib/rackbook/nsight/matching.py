@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from rackbook.conventions import ROOTED
 from rackbook.nsight import names
 from rackbook.nsight.activity import exposed_end
 from rackbook.nsight.numbering import REPEATED
@@ -137,7 +138,7 @@ def _line_up(group: pd.DataFrame) -> tuple[Ints, dict[int, int]]:
     start = (group["kernel_start_ns"] - group["kernel_start_ns"].max()).where(timed)
     size = group["recorded_bytes"].mask(group["operation"].isin(["alltoall", "sendrecv"]))
     kind = group.groupby(["operation", size.fillna(-1)], observed=True).ngroup()
-    columns = (kind, start, start + group["kernel_ns"], group["operation"].isin(names.ROOTED))
+    columns = (kind, start, start + group["kernel_ns"], group["operation"].isin(ROOTED))
     arrays = [column.to_numpy() for column in columns]
     places = group.groupby("rank").indices
     runs = {rank: Run(*(array[own] for array in arrays)) for rank, own in places.items()}

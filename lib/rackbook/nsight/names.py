@@ -3,11 +3,10 @@
 import re
 from functools import lru_cache
 
+from rackbook.conventions import ROOTED
 from rackbook.prose import squash
 
 POINT_TO_POINT = ("send", "recv", "sendrecv")
-ROOTED = ("broadcast", "reduce", "gather", "scatter")
-CHUNKED = ("all_gather", "reduce_scatter", "alltoall", "gather", "scatter")
 FILL = "[CUDA memset]"
 
 # Each comes before any other that it contains.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from rackbook.conventions import CHUNKED
 from rackbook.nsight import names, nvtx
 from rackbook.nsight.database import Database
 from rackbook.nsight.trace import Events, calls_table
@@ -145,7 +146,7 @@ def _row(call: Range, sizes: dict[int | None, int | None]) -> dict[str, Any]:
         "group_size": sizes.get(communicator),
         "collective": call.name,
         "bytes": call.payload.get("Message size [bytes]", call.payload.get("Bytes")),
-        "is_share": names.operation(call.name) in names.CHUNKED,
+        "is_share": names.operation(call.name) in CHUNKED,
         "start_ns": call.start,
         "host_ns": call.end - call.start,
     }
