@@ -50,6 +50,7 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
     run.environment["imported"] = _origin(endpoints, earlier)
 
     launches = pd.concat([points.table(sweeper.points), earlier], ignore_index=True)
+    run.environment["conditions"] = {"source": listing(sorted(launches["tool"].dropna().unique()))}
     given = launches["deployment"].map(gpus).astype("Int64")
     launches["gpus"] = given.fillna(launches["gpus"])
     if isinstance(sweep.gpus, int) and (sweep.url or sweep.results):
