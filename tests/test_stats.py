@@ -1,12 +1,10 @@
 import random
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import ttest_ind
 
-from rackbook import stats
+from rackbook import stats, student
 
 
 def nodes(seed, count, noise):
@@ -54,8 +52,27 @@ def test_a_verdict_follows_the_direction_the_tolerance_and_the_noise(after, bett
 
 def test_the_interval_is_welchs():
     before, after = [10, 11, 12, 10.5], [13, 17, 15, 14, 19]
-    theirs = ttest_ind(np.log(after), np.log(before), equal_var=False).confidence_interval()
-    assert stats.compare(before, after).interval == pytest.approx(np.exp(theirs))
+    assert stats.compare(before, after).interval == pytest.approx(
+        [1.17764, 1.72287], rel=1e-4
+    )  # scipy's
+
+
+@pytest.mark.parametrize(
+    ("t", "freedom", "scipys"),
+    [
+        (0.1, 1, 0.936549),
+        (12.7, 1, 0.0500243),
+        (1.7, 2.5, 0.205612),
+        (2, 8, 0.0805162),
+        (9, 8, 1.85312e-05),
+        (1.72, 28, 0.0964689),
+        (5.2, 28, 1.60543e-05),
+        (1.8, 2000, 0.0720113),
+        (4.5, 2000, 7.18575e-06),
+    ],
+)
+def test_the_tails_of_students_t(t, freedom, scipys):
+    assert student.tails(t, freedom) == pytest.approx(scipys, rel=1e-4)
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean, median, variance
+from statistics import NormalDist, fmean, median, variance
 from typing import Literal
 
+from rackbook import student
 from rackbook.errors import UsageError
 
 MIN_LAUNCHES = 3  # fewer give no verdict
@@ -130,11 +131,9 @@ class _Change:
     @property
     def chance(self) -> float:
         """Of a step this large, had nothing changed."""
-        from scipy.special import stdtr
-
         if not self.error:
             return float(not self.step)
-        return 2 * float(stdtr(self.freedom, -abs(self.step) / self.error))
+        return student.tails(self.step / self.error, self.freedom)
 
     def _ratio(self, step: float) -> float:
         if self.base is None:
@@ -142,9 +141,7 @@ class _Change:
         return 1 + (step / self.base if self.base else step and math.copysign(math.inf, step))
 
     def judge(self, is_real: bool, tolerance: float, bar: float) -> Comparison:
-        from scipy.special import ndtri, stdtrit
-
-        reach = float(stdtrit(self.freedom, 0.975)) * self.error
+        reach = student.reach(round(self.freedom, 2)) * self.error
         found = (
             self._ratio(self.step),
             (self._ratio(self.step - reach), self._ratio(self.step + reach)),
@@ -158,7 +155,7 @@ class _Change:
             gained = (self.step > 0) == (self.better == "higher")
             return Comparison("better" if gained else "worse", *found)
         # Enough to find, four times in five, the change that was seen, or else to show none.
-        score = 0.84 - float(ndtri((bar if abs(self.step) > margin else 0.05) / 2))
+        score = 0.84 - NormalDist().inv_cdf((bar if abs(self.step) > margin else 0.05) / 2)
         needed = math.ceil(2 * self.noise * (score / (max(abs(self.step), margin) or 1)) ** 2) + 2
         return Comparison("inconclusive", *found, max(needed, min(self.launches) + 2))
 
@@ -169,19 +166,17 @@ def _pooled(changes: list[_Change]) -> list[_Change]:
     This is Smyth's moderated t (2004), made safe for a noisy case among quiet ones: no variance
     is ever lowered, and one far above the usual borrows nothing.
     """
-    from scipy.special import digamma, polygamma
-
     known = [c for c in changes if c.is_testable and c.base is None and c.noise > 0]
     if len(known) < _FEWEST_TO_POOL:
         return changes
     halves = [change.freedom / 2 for change in known]
     logs = [
-        math.log(change.noise * half) - float(bias)
-        for change, half, bias in zip(known, halves, digamma(halves), strict=True)
+        math.log(change.noise * half) - student.digamma(half)
+        for change, half in zip(known, halves, strict=True)
     ]
-    unlike = variance(logs) - fmean(polygamma(1, halves))
+    unlike = variance(logs) - fmean(map(student.trigamma, halves))
     borrowed = min(_MOST_BORROWED, len(known), 2 / unlike + 1 if unlike > 0 else math.inf)
-    usual = math.exp(fmean(logs) + float(digamma(borrowed / 2))) * 2 / borrowed
+    usual = math.exp(fmean(logs) + student.digamma(borrowed / 2)) * 2 / borrowed
 
     def pool(change: _Change) -> _Change:
         if not change.is_testable or change.base is not None or not 0 < change.noise <= 4 * usual:
