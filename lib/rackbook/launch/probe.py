@@ -4,6 +4,7 @@ import os
 import platform
 import random
 import re
+import runpy
 import socket
 from contextlib import suppress
 from importlib.util import find_spec
@@ -14,8 +15,20 @@ from rackbook.launch import hardware
 from rackbook.launch.rank import Rank
 from rackbook.record.provenance import tuning_variables
 
+
+def _cpu_build() -> str | None:
+    """The version of a torch that was built for no GPU. It has nothing to show by an import."""
+    if not (found := find_spec("torch")) or not found.origin:
+        return None
+    with suppress(OSError, KeyError):
+        build = runpy.run_path(str(Path(found.origin).with_name("version.py")))
+        return None if build["cuda"] or build["hip"] else str(build["__version__"])
+    return None
+
+
+_CPU_BUILD = _cpu_build()
 # Imported here, since start-up has the generous deadline. Not every worker needs it.
-if has_torch := bool(find_spec("torch")):
+if has_torch := bool(find_spec("torch")) and not _CPU_BUILD:
     import torch
 
 
@@ -62,7 +75,12 @@ def _gpus_given() -> int:
 
 
 def _versions() -> dict[str, str | None]:
-    versions = {"python": platform.python_version(), "torch": None, "cuda": None, "nccl": None}
+    versions = {
+        "python": platform.python_version(),
+        "torch": _CPU_BUILD,
+        "cuda": None,
+        "nccl": None,
+    }
     if has_torch:
         versions |= {"torch": str(torch.__version__)}
         versions |= {"cuda": torch.version.cuda or torch.version.hip}

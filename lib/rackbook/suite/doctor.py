@@ -66,7 +66,7 @@ def _node() -> Iterator[Check]:
         if not versions["torch"]:
             yield Check("torch", "broken", "the ranks' Python has none. Run: pip install torch")
             return
-        yield Check("torch", "ok", f"{versions['torch']}, on Python {versions['python']}")
+        yield _module("torch", "torch", "only ranks under another Python work. Reinstall it.")
         faults = [*health.silent_gpus([node], 0), *health.weak_nvlinks([node])]
         yield from (Check("GPUs", "broken", fault.text) for fault in faults)
         if names := sorted({gpu["name"] for gpu in node["gpus"]}):
