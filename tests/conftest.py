@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Side by side, a file's tests share their fixtures, and Slurm's share one cluster."""
+    items.sort(key=lambda item: not item.get_closest_marker("slurm"))  # the longest chain first
     for item in items:
         on_slurm = item.get_closest_marker("slurm")
         item.add_marker(

@@ -36,7 +36,9 @@ def test_a_worker_of_ones_own_runs_on_every_rank_of_every_launch(monkeypatch):
     assert samples["pid"].nunique() == 6
     assert samples["complete"].all()
     result = rackbook.load(run.folder)
-    assert (result.status, result.findings[0].subjects) == ("passed", ["node1"])
+    found = {finding.code: finding.subjects for finding in result.findings}
+    assert (result.status, found["own"]) == ("passed", ["node1"])
+    assert ("noise-few-cores" in found) == (len(os.sched_getaffinity(0)) < 3)
     pd.testing.assert_frame_equal(result.tables["samples"], samples)
     environment = result.environment
     assert {"python", "torch", "cuda", "nccl", "driver", "rackbook", "commit"} == set(

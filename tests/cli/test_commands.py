@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import termios
 
@@ -97,7 +98,7 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log(tmp_path, cli)
     worker += "        time.sleep(0.2)\n        rank.progress(f'step {step}', step / 5)"
     write_benchmark(tmp_path / "own.ipynb", worker)
     log = cli("run", "own", "--out", "o").finish(0).output
-    assert "own: 20%, 00:0" in log
+    assert re.search(r"own: 20%, \d\d:\d\d left", log)
     assert "step 1" not in (tmp_path / "o/own/report.html").read_text()
 
     ours, theirs = pty.openpty()

@@ -99,8 +99,8 @@ def test_the_full_preset_is_overridden_by_the_file_and_then_the_command_line(tmp
 
 def test_a_parameter_goes_to_the_notebooks_that_have_it(tmp_path):
     write_notebook(tmp_path / "own.ipynb", parameters="seed = 0\njob = ''")
-    ours, own = plan("seed=3", "job=12345_7", "warmup=9", names=["all", "own.ipynb"])
-    assert (ours.parameters["seed"], ours.parameters["warmup"]) == (3, 9)
+    ours, *_, own = plan("seed=3", "job=12345_7", "factor=9", names=["all", "own.ipynb"])
+    assert (ours.parameters["seed"], ours.parameters["factor"]) == (3, 9)
     assert own.parameters == {"seed": 3, "job": "12345_7"}
 
 
