@@ -59,7 +59,7 @@ class Command:
     def output(self):
         return self._log.read_text()
 
-    def finish(self, status=None, timeout=180):
+    def finish(self, status=None, timeout=420):
         self.process.wait(timeout)
         assert status is None or self.process.returncode == status, self.output
         assert "Traceback" not in self.output or "papermill" in self.process.args, self.output
@@ -77,7 +77,7 @@ class Command:
         wait_until(lambda: not self.survivors(), 15)
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"

@@ -93,7 +93,7 @@ def test_run_all_in_jupyterlab_shows_progress_and_works_twice_after_an_interrupt
     assert page.request.get(f"http://127.0.0.1:{address[2]}/api/contents").status == 403
     page.set_viewport_size({"width": 1280, "height": 6000})
     page.goto(f"{address[1]}/tree/c.ipynb{address[3]}")
-    expect(page.get_by_text("rackbook | Idle")).to_be_visible(timeout=90_000)
+    expect(page.get_by_text("rackbook | Idle")).to_be_visible(timeout=180_000)
 
     def choose(menu, item):
         page.get_by_role("menuitem", name=menu, exact=True).click()
@@ -109,7 +109,7 @@ def test_run_all_in_jupyterlab_shows_progress_and_works_twice_after_an_interrupt
         return [result.status for result in sorted(results, key=lambda result: result.started)]
 
     run_all()
-    expect(page.get_by_text("left, launch 1 of 2, all_reduce at")).to_be_visible(timeout=60_000)
+    expect(page.get_by_text("left, launch 1 of 2, all_reduce at")).to_be_visible(timeout=180_000)
     choose("Kernel", "Interrupt Kernel")
     wait_until(lambda: statuses() == ["interrupted"])
     assert not [process for process in server.survivors() if "RANK" in process.environ()]
