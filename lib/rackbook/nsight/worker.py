@@ -1,15 +1,17 @@
 """The built-in job: a few layers, trained data-parallel on random numbers, under a profiler."""
 
 import json
+import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import protocol
+from rackbook.launch import hardware, protocol
 from rackbook.launch.processes import describe_exit
 from rackbook.launch.rank import Rank
 from rackbook.nsight import wrapper
@@ -90,6 +92,20 @@ def _finish(rank: Rank) -> None:
         torch.cuda.synchronize()
 
 
+def _cores_in_turn(rank: Rank) -> Iterator[set[int]]:
+    """A core for each step of a one-thread CPU rank, or else none.
+
+    Virtual cores differ in speed for seconds on end, and a rank that stayed on a slow one would
+    be late. Gloo's threads exist by the first step, and stay free to move.
+    """
+    import torch
+
+    cores = hardware.cpus()
+    moves = rank.device.type == "cpu" and torch.get_num_threads() == 1
+    for turn in count(rank.index):
+        yield {cores[turn % len(cores)]} if moves and len(cores) >= rank.world_size else set()
+
+
 def _trainer(rank: Rank, parallelism: str, width: int, late_rank: int | None) -> Callable[[], None]:
     """One training step, warmed up."""
     import torch
@@ -119,7 +135,11 @@ def _trainer(rank: Rank, parallelism: str, width: int, late_rank: int | None) ->
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     batch, delay = torch.randn(width, width), 0.0
 
+    cores = _cores_in_turn(rank)
+
     def step() -> None:
+        if core := next(cores):
+            os.sched_setaffinity(0, core)
         time.sleep(delay)
         optimizer.zero_grad()
         loss = model(batch.to(rank.device)).square().mean()
