@@ -96,6 +96,8 @@ def measure(counts: Counts, run: Run) -> Timings:
     if "skipped" in samples:
         return Timings(skipped=samples["skipped"].dropna().iloc[0])
     samples = samples.reindex(columns=samples.columns.union(["plan", "error", "in_turn", "share"]))
+    if samples["in_turn"].any():  # then they did not wait for each other
+        run._result.findings = [f for f in run._result.findings if f.code != "noise-few-cores"]
     if processes == 1:
         samples["gather_us"] = float("nan")  # with nobody to gather from, it was a copy
     return Timings(
