@@ -14,8 +14,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 import rackbook
-from rackbook import stats
 from rackbook.record.tables import per_launch
+from rackbook.stats.comparison import compare_many
 
 Case = tuple[Sequence[float], Sequence[float], str]
 TURNS = "ABBAABBAAB"  # as --interleave takes them
@@ -62,7 +62,7 @@ for _, rows in comparisons:
         (*(list(own["value"][own["side"] == side]) for side in "AB"), key[-1])
         for key, own in rows.groupby(["case", "x", "metric", "better"], dropna=False)
     ]
-    found = [comparison.verdict for comparison in stats.compare_many(cases)]
+    found = [comparison.verdict for comparison in compare_many(cases)]
     verdicts.update(found)
     ours += bool({"better", "worse"} & set(found))
     theirs += any(map(threshold, cases))
@@ -78,7 +78,7 @@ for noise in (0.03, 0.1):
             (*([at * draw.gauss(1, noise) for _ in range(5)] for at in (1, level)), "lower")
             for level in [1.2] + [1] * 399
         ]
-        slow, *rest = (comparison.verdict for comparison in stats.compare_many(cases))
+        slow, *rest = (comparison.verdict for comparison in compare_many(cases))
         tally.update([slow] + ["alarm"] * bool({"better", "worse"} & set(rest)))
         tally["their find"] += cases[0][1][0] / cases[0][0][0] > 1.05
         tally["their alarms"] += sum(map(threshold, cases[1:]))

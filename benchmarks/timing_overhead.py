@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import rackbook
-from rackbook.units import format_size, format_time
+from rackbook.inputs.units import format_size, format_time
 
 SIZES = [1 << 10, 1 << 15, 1 << 20, 1 << 23]
 

@@ -232,7 +232,7 @@ run.save("metrics", table.assign(metric="time_us", unit="µs", better="lower"))
 
 def nccl_log(rates, collective="all_reduce", ranks=8, nodes=1, gpu="NVIDIA X1", wrong=0, info=()):
     """A run in nccl-tests' current layout, from {bytes: bus bandwidth in GB/s}."""
-    from rackbook.conventions import REDUCING, ROOTED, bus_factor
+    from rackbook.inputs.nccl_conventions import REDUCING, ROOTED, bus_factor
 
     per_node = ranks // nodes
     lines = [f"# Collective test starting: {collective}_perf", "# nThread 1 nGpus 1 minBytes 8"]

@@ -13,12 +13,13 @@ START = 'run = rackbook.start("own")'
 FINISH = "run.finish()"
 SPEC = """
 import dataclasses, rackbook
+from rackbook.inputs.spec import convert_fields
 @dataclasses.dataclass
 class Spec:
     width: int = 1
     logs: rackbook.Files | None = None
     def __post_init__(self):
-        rackbook.spec.convert_fields(self)
+        convert_fields(self)
 """
 
 
@@ -56,7 +57,7 @@ def test_a_spec_takes_its_fields_from_whichever_cell_set_them(lab):
     result, errors = lab("%%time\nwidth = int('8')", START, "assert run.spec(Spec).width == 8")
     assert (result.parameters, errors) == ({"title": "too early", "width": 8}, [])
     _, errors = lab("import glob\nlogs = glob.glob('*.log')", START, "run.spec(Spec)")
-    assert errors == ["logs: the list of files is empty. Check where they are, or give None."]
+    assert [error.partition(":")[0] for error in errors] == ["logs"]
 
 
 def test_the_record_has_the_values_that_the_cells_used_or_says_that_it_has_not(lab):

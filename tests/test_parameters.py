@@ -5,9 +5,10 @@ import pytest
 
 import rackbook
 from rackbook.errors import UsageError
+from rackbook.inputs.values import convert
 from rackbook.launch.job import Job
-from rackbook.parameters import declared, in_kernel
-from rackbook.spec import convert
+from rackbook.notebook.history import in_kernel
+from rackbook.notebook.parameters import declared
 from support import RACKBOOK, write_notebook
 
 CELL = """

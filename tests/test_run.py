@@ -96,14 +96,14 @@ def test_a_worker_that_leans_on_the_notebook_is_told_why_it_cannot():
     def worker(rank):
         return os.getpid()
 
-    with pytest.raises(Error, match="import inside it"):
+    with pytest.raises(Error, match="NameError.*imports"):
         rackbook.start("own", device="cpu", ranks_per_node=1).launch(worker)
 
 
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"device": "cuda", "env": "CUDA_VISIBLE_DEVICES="}, "no GPU answers"),
+        ({"device": "cuda", "env": "CUDA_VISIBLE_DEVICES="}, "nvidia-smi"),
         ({"nodes": 2}, "2 nodes need Slurm"),
         ({"python": "/no/such/python"}, "cannot start /no/such/python"),
         ({"python": "false"}, "exited with status 1 during start-up"),

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbook import sheets
 from rackbook.errors import UsageError
+from rackbook.inputs import sheets
 
 
 def read(text):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbook.errors import UsageError
-from rackbook.spec import Size, convert
+from rackbook.inputs.values import Size, convert
 
 
 @pytest.mark.parametrize(

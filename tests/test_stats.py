@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbook import stats, student
+from rackbook import stats
+from rackbook.stats.comparison import Comparison, compare_many
+from rackbook.stats.variation import stragglers
 
 
 def nodes(seed, count, noise):
@@ -14,21 +16,21 @@ def nodes(seed, count, noise):
 
 def test_a_slow_subject_is_named_and_no_other():
     launches = nodes(0, 16, noise=1) | {"slow": [79, 80, 81], "fast": [130, 131, 129]}
-    assert list(stats.stragglers(launches, "higher")) == ["slow"]
-    assert list(stats.stragglers(launches, "lower")) == ["fast"]
+    assert list(stragglers(launches, "higher")) == ["slow"]
+    assert list(stragglers(launches, "lower")) == ["fast"]
 
 
 def test_noise_alone_names_nobody():
     trials = [
         nodes(seed, count, noise) for seed in range(50) for count in (3, 64) for noise in (3, 15)
     ]
-    assert sum(bool(stats.stragglers(trial, "higher")) for trial in trials) <= 2
+    assert sum(bool(stragglers(trial, "higher")) for trial in trials) <= 2
 
 
 def test_one_bad_launch_too_few_launches_or_two_subjects_are_no_evidence():
     peers = nodes(0, 8, noise=1)
-    assert not stats.stragglers(peers | {"once": [50, 50, 100], "brief": [50, 50]}, "higher")
-    assert not stats.stragglers({"a": [100] * 3, "b": [10] * 3}, "higher")
+    assert not stragglers(peers | {"once": [50, 50, 100], "brief": [50, 50]}, "higher")
+    assert not stragglers({"a": [100] * 3, "b": [10] * 3}, "higher")
 
 
 def launches(draw, level, noise, count=5):
@@ -57,24 +59,6 @@ def test_the_interval_is_welchs():
     )  # scipy's
 
 
-@pytest.mark.parametrize(
-    ("t", "freedom", "scipys"),
-    [
-        (0.1, 1, 0.936549),
-        (12.7, 1, 0.0500243),
-        (1.7, 2.5, 0.205612),
-        (2, 8, 0.0805162),
-        (9, 8, 1.85312e-05),
-        (1.72, 28, 0.0964689),
-        (5.2, 28, 1.60543e-05),
-        (1.8, 2000, 0.0720113),
-        (4.5, 2000, 7.18575e-06),
-    ],
-)
-def test_the_tails_of_students_t(t, freedom, scipys):
-    assert student.tails(t, freedom) == pytest.approx(scipys, rel=1e-4)
-
-
 @pytest.mark.parametrize("count", [1, 2])
 def test_too_few_launches_give_a_ratio_and_say_how_many_are_needed(count):
     found = stats.compare([10] * count, [20] * count)
@@ -83,7 +67,7 @@ def test_too_few_launches_give_a_ratio_and_say_how_many_are_needed(count):
 
 
 def test_counts_that_are_zero_are_compared_too():
-    assert stats.compare([0, 0, 0], [0, 0, 0]) == stats.Comparison("same", 1, (1, 1))
+    assert stats.compare([0, 0, 0], [0, 0, 0]) == Comparison("same", 1, (1, 1))
     assert stats.compare([0, 0, 0], [9, 10, 11]).verdict == "worse"
     assert stats.compare([0, 0, 0], [0, 0, 1]).verdict == "inconclusive"
     assert stats.compare([], [1, 2, 3]).verdict == "inconclusive"
@@ -107,7 +91,7 @@ def test_one_slow_case_among_400_is_found_and_noisy_ones_raise_no_alarm():
         noises = [0.03] * 390 + [0.3] * 10
         cases = [(launches(draw, 1, noise), launches(draw, 1, noise), "lower") for noise in noises]
         cases[0] = (launches(draw, 1, 0.03), launches(draw, 1.2, 0.03), "lower")
-        slow, *rest = (comparison.verdict for comparison in stats.compare_many(cases))
+        slow, *rest = (comparison.verdict for comparison in compare_many(cases))
         found += slow == "worse"
         false += bool({"better", "worse"} & set(rest))
         assert set(rest[-10:]) == {"inconclusive"}

@@ -2,7 +2,7 @@ import time
 
 import torch
 
-from rackbook.timing import time_calls
+from rackbook.launch.rank.timing import time_calls
 
 
 def test_the_time_is_the_mean_of_the_calls_and_waiting_is_no_launch_cost(monkeypatch):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbook import units
 from rackbook.errors import UsageError
+from rackbook.inputs import units
 
 
 @pytest.mark.parametrize("typed", ["8G", "8g", "8 GiB", "8GB", " 8 gib ", "8192M", 2**33, 2.0**33])
@@ -34,7 +34,7 @@ def test_bits_and_bytes_differ_in_a_link_rate():
 def test_times_take_a_unit():
     times = {90: 90, "90s": 90, "1.5 min": 90, "2h": 7200, "500ms": 0.5, "2 hours": 7200}
     assert {time: units.parse_seconds(time) for time in times} == times
-    with pytest.raises(UsageError, match="not a length of time"):
+    with pytest.raises(UsageError, match="5 months"):
         units.parse_seconds("5 months")
 
 

@@ -1,4 +1,8 @@
-"""Notebooks that benchmark machine-learning clusters, and the library that they share."""
+"""Notebooks that benchmark machine-learning clusters, and the library that they share.
+
+`start` begins a run in a notebook, and `load` opens the results of an earlier run. Each topic has
+its own package, such as `rackbook.collectives`. `rackbook.report` formats tables and plots.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -6,8 +10,9 @@ from rackbook.lazy import exports
 
 if TYPE_CHECKING:
     from rackbook.errors import Error
-    from rackbook.record.result import Finding, load
+    from rackbook.inputs.values import Files, Size
+    from rackbook.record.findings import Finding
+    from rackbook.record.result import load
     from rackbook.run import start
-    from rackbook.spec import Files, Size
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

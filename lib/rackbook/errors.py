@@ -1,20 +1,25 @@
 """Errors that are meant for the user: a cause and a remedy, with no traceback."""
 
+from rackbook.prose import in_notebook_syntax
+
 
 class Error(Exception):
-    """Something that the user can put right."""
+    """A failure that the user can fix. Its message gives the cause and the remedy.
+
+    A notebook shows the message as one line, without a traceback.
+    """
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows in place of a traceback."""
-        return [f"rackbook: {self}"]
+        """IPython shows these lines instead of a traceback."""
+        return [f"rackbook: {in_notebook_syntax(str(self))}"]
 
 
 class UsageError(Error, ValueError):
-    """A bad argument, parameter or input file."""
+    """An invalid argument, parameter or input file."""
 
 
 def describe(kind: str, message: str) -> str:
-    """An exception in one line. Ours speak for themselves."""
+    """Describe an exception in one line. rackbook's own errors are given without their type."""
     message = " ".join(message.split())[:1000]
     if kind in ("Error", "UsageError", "FieldError", "RankError"):
         return message

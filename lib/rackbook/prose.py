@@ -10,7 +10,7 @@ def count(number: int, noun: str) -> str:
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:
-    """`a, b and c`, cut short so that a thousand items read as well as three."""
+    """Join items as `a, b and c`. A list longer than `most` ends with a count of the rest."""
     words = [str(item) for item in items]
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
@@ -18,13 +18,28 @@ def listing(items: Iterable[object], most: int = 6) -> str:
 
 
 def squash(name: str) -> str:
-    """A name without its case and punctuation: `AllReduce` and `all-reduce` are one."""
+    """Remove case and punctuation, so that `AllReduce` matches `all-reduce`."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:
-    """The nearest choice, or else all of them."""
+    """Suggest the closest choice, or list all choices if none is close."""
     known = {squash(choice): choice for choice in choices}
     if near := get_close_matches(squash(typed), known, n=1):
         return f"Did you mean {known[near[0]]!r}?"
     return f"Choose from: {', '.join(known.values())}." if known else "There are none."
+
+
+def in_notebook_syntax(text: str) -> str:
+    """Rewrite advice such as `-p max_bytes=1G` as the assignment `max_bytes = "1G"`."""
+
+    def assignment(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name.isupper():  # an environment variable for the ranks
+            return f'`env = {{"{name}": "{value}"}}`'
+        if value.lower() in ("true", "false", "none"):
+            return f"`{name} = {value.capitalize()}`"
+        is_number = re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value)
+        return f"`{name} = {value}`" if is_number else f'`{name} = "{value}"`'
+
+    return re.sub(r"`-p (\w+)=([^`]+)`", assignment, text)

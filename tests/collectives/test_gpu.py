@@ -20,7 +20,7 @@ def run_ranks(folder, worker, ranks, **arguments):
     """The worker's samples, and what it printed."""
     task = {"worker": worker, "folder": str(folder), "arguments": arguments, "device": "cuda"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command = [*torchrun, "--standalone", LIB / "rackbook/launch/boot.py", json.dumps(task)]
+    command = [*torchrun, "--standalone", LIB / "rackbook/launch/rank/boot.py", json.dumps(task)]
     env = os.environ | {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -31,7 +31,7 @@ def run_ranks(folder, worker, ranks, **arguments):
 @pytest.mark.parametrize("graph", [False, True])
 def test_cuda_events_time_the_device_and_not_the_launch(monkeypatch, graph):
     monkeypatch.syspath_prepend(LIB)
-    from rackbook.timing import time_calls
+    from rackbook.launch.rank.timing import time_calls
 
     device, data = torch.device("cuda:0"), torch.ones(1 << 28, device="cuda:0")
     data.neg_()
@@ -55,9 +55,9 @@ def test_every_collective_is_right_on_nccl(tmp_path, graph, dtype):
 
 def test_the_probe_finds_every_gpu_and_the_versions(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(LIB)
-    from rackbook.launch.protocol import Decoder
+    from rackbook.launch.rank.protocol import Decoder
 
-    _, printed = run_ranks(tmp_path, "rackbook.launch.probe:describe", 1, gpus=True)
+    _, printed = run_ranks(tmp_path, "rackbook.launch.rank.probe:describe", 1, gpus=True)
     events = [decoded[1] for decoded in map(Decoder().feed, printed.splitlines()) if decoded]
     node = next(event["returned"] for event in events if "returned" in event)
     assert len({gpu["uuid"] for gpu in node["gpus"]}) == torch.cuda.device_count()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rackbook.collectives import read_logs
 from rackbook.collectives.imported import import_logs
 from rackbook.collectives.logs import Parser
-from rackbook.conventions import COLLECTIVES
+from rackbook.inputs.nccl_conventions import COLLECTIVES
 from support import nccl_log, saturating
 
 RATES = st.dictionaries(st.integers(10, 36).map(lambda p: 1 << p), st.floats(2, 900), min_size=1)

@@ -17,9 +17,9 @@ from rackbook.collectives.check import Checker
 from rackbook.collectives.imported import import_logs
 from rackbook.collectives.measurement import middle_launches
 from rackbook.collectives.measuring import slowest_ranks
-from rackbook.conventions import CHUNKED, COLLECTIVES, DTYPES, actual_bytes, bus_factor
 from rackbook.errors import Error
-from rackbook.launch.protocol import Task
+from rackbook.inputs.nccl_conventions import CHUNKED, COLLECTIVES, DTYPES, actual_bytes, bus_factor
+from rackbook.launch.rank.protocol import Task
 from support import ROOT
 
 
@@ -190,7 +190,7 @@ def test_the_worker_runs_under_torchrun(tmp_path, spawn):
     task = Task(
         worker="rackbook.collectives.worker:main", folder=str(tmp_path), arguments=arguments
     )
-    boot = ROOT / "lib/rackbook/launch/boot.py"
+    boot = ROOT / "lib/rackbook/launch/rank/boot.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     loopback = ["--local-addr=127.0.0.1"]
     env = {"GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo"}

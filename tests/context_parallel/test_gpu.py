@@ -38,7 +38,7 @@ def test_outputs_and_gradients_are_right_and_time_follows_work(tmp_path, dtype, 
     arguments |= {"batch_size": 16, "heads": 16, "head_dim": 64, "dtype": dtype}
     task = {"worker": "rackbook.context_parallel.worker:main", "arguments": arguments}
     task |= {"folder": str(tmp_path), "device": "cuda"}
-    torchrun(processes, ROOT / "lib/rackbook/launch/boot.py", json.dumps(task))
+    torchrun(processes, ROOT / "lib/rackbook/launch/rank/boot.py", json.dumps(task))
     lines = (line for path in tmp_path.rglob("*.jsonl") for line in path.read_text().splitlines())
     rows = list(map(json.loads, lines))
     assert [row["error"] < tolerance for row in rows if "error" in row] == [True, True]

@@ -10,7 +10,7 @@ import pytest
 from rackbook.context_parallel.measuring import QUICK_COMPILE, Timings
 from support import ROOT, Command
 
-BOOT = ROOT / "lib/rackbook/launch/boot.py"
+BOOT = ROOT / "lib/rackbook/launch/rank/boot.py"
 ALONE = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 

@@ -3,9 +3,10 @@ import math
 
 import pytest
 
-from rackbook.launch import hardware, health
+from rackbook.launch import health
 from rackbook.launch.cluster import refuse_shared_gpus
 from rackbook.launch.links import ring_gbit_s
+from rackbook.launch.rank import hardware
 from rackbook.launch.watch import RankError
 
 NODE = {

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from rackbook.launch import noise
+from rackbook.launch.rank.meter import Meter
 
 NODE = {"host": "n1", "cores": 4}
 
@@ -26,7 +27,7 @@ def test_each_cause_is_named_and_the_ranks_own_work_is_none():
 
 
 def test_the_meter_sees_another_process_at_work():
-    meter = noise.Meter()
+    meter = Meter()
     code = "import time\nwhile time.process_time() < 0.5: pass\nprint(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1) as other:
         other.stdout.readline()
@@ -40,4 +41,4 @@ def test_an_idle_gpu_is_not_throttled_and_a_hot_one_is(tmp_path, monkeypatch):
     smi.write_text('#!/bin/sh\n[ "$1" = --id=GPU-ab ] && echo 0x0000000000000061 || echo 0x01\n')
     smi.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert [noise.Meter().read(gpu)["throttled"] for gpu in ("ab", "cd")] == [["heat"], []]
+    assert [Meter().read(gpu)["throttled"] for gpu in ("ab", "cd")] == [["heat"], []]

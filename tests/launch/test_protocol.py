@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rackbook.errors import Error
 from rackbook.launch import samples
-from rackbook.launch.protocol import Decoder, encode
+from rackbook.launch.rank.protocol import Decoder, encode
 from rackbook.record.folder import Folder
 from rackbook.record.secrets import Secrets
 

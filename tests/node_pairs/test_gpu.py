@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are no two CUDA devices"),
 ]
-BOOT = Path(__file__).resolve().parents[2] / "lib/rackbook/launch/boot.py"
+BOOT = Path(__file__).resolve().parents[2] / "lib/rackbook/launch/rank/boot.py"
 
 
 def test_every_pair_of_gpus_is_measured_on_nccl_in_forked_children(tmp_path):

@@ -51,7 +51,7 @@ def train(folder, **arguments):
         "--standalone",
         "--nproc-per-node=gpu",
     ]
-    boot = [LIB / "rackbook/launch/boot.py", json.dumps(task | {"arguments": job})]
+    boot = [LIB / "rackbook/launch/rank/boot.py", json.dumps(task | {"arguments": job})]
     subprocess.run([*torchrun, *boot], check=True, timeout=600)
 
 

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from rackbook import qebc
+from rackbook.inputs.units import format_time
 from rackbook.qebc import measuring
 from rackbook.qebc.spec import Lookups
-from rackbook.units import format_time
 
 ERRORS = {"int8": 0.006, "int4": 0.1}
 

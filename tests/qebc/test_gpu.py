@@ -55,7 +55,7 @@ def test_every_variant_is_right_on_a_gpu_and_its_time_is_the_devices(tmp_path):
     arguments = {"meeting": tmp_path.name, "variants": names, "dtypes": "int8", "calls": 20}
     arguments |= {"batch_sizes": "1,8192", "shards": min(2, torch.cuda.device_count())}
     task = {"worker": "rackbook.qebc.worker:main", "folder": str(tmp_path), "device": "cuda"}
-    boot = LIB / "rackbook/launch/boot.py"
+    boot = LIB / "rackbook/launch/rank/boot.py"
     command = [sys.executable, boot, json.dumps(task | {"arguments": arguments})]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout

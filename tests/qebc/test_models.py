@@ -13,8 +13,8 @@ import torch
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
 from torchrec.inference.modules import quantize_embeddings
 
-from rackbook.launch.protocol import Task
 from rackbook.launch.rank import Rank
+from rackbook.launch.rank.protocol import Task
 from rackbook.qebc import Lookups, memory, stopwatch, variants, worker
 from rackbook.qebc.models import Model, relative_error
 from rackbook.qebc.replicas import Replicas
@@ -191,7 +191,7 @@ def test_replicas_wait_for_each_other_and_are_pinned_to_cores_of_their_own(tmp_p
         replicas[index] = Replicas(rank, str(os.getpid()), "all")
 
     replicas, waits = {}, []
-    with mock.patch("rackbook.launch.hardware.cpus", side_effect=[[0, 1], [4, 5]]):
+    with mock.patch("rackbook.launch.rank.hardware.cpus", side_effect=[[0, 1], [4, 5]]):
         other = threading.Thread(target=join, args=[1])
         other.start()
         join(0)

@@ -6,8 +6,9 @@ import pytest
 
 import rackbook
 from rackbook.errors import Error, UsageError
+from rackbook.record.findings import Finding, at_most
 from rackbook.record.folder import Folder, whole
-from rackbook.record.result import FORMAT, Finding, at_most, load_all
+from rackbook.record.result import FORMAT, load_all
 from rackbook.serving import Sweep
 from rackbook.serving.imported import import_results
 

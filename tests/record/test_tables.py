@@ -59,12 +59,12 @@ def test_metrics_always_have_the_same_shape(run):
     rows = pd.DataFrame({"case": ["a"], "metric": "t", "unit": "s", "better": "lower", "value": 1})
     run.save("metrics", rows.assign(extra=2))
     assert list(rackbook.load(run.folder).tables["metrics"]) == list(METRICS)
-    with pytest.raises(UsageError, match="lacks unit"):
+    with pytest.raises(UsageError, match="unit"):
         run.save("metrics", rows.drop(columns="unit"))
     with pytest.raises(UsageError, match="'higher' or 'lower'"):
         run.save("metrics", rows.assign(better="less"))
 
 
 def test_a_tables_name_cannot_leave_the_folder(run):
-    with pytest.raises(UsageError, match="cannot name a table"):
+    with pytest.raises(UsageError, match="[.][.]/x"):
         run.save("../x", pd.DataFrame())

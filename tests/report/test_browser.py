@@ -42,7 +42,7 @@ def test_a_long_table_stays_short_until_opened_and_sorts_by_what_figures_mean(tm
     cell = """
 import pandas as pd
 from rackbook.report.display import Table
-from rackbook.units import format_time
+from rackbook.inputs.units import format_time
 Table(pd.DataFrame({"time": [format_time(2**power) for power in range(3, 23)]}))
 """
     foreign = "from IPython.display import HTML; HTML('<script>document.title = 1</script>')"

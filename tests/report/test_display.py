@@ -1,4 +1,4 @@
-from rackbook.report.display import sentence
+from rackbook.report.templating import sentence
 
 
 def test_a_command_in_a_finding_is_set_as_code_and_stays_text():

@@ -1,7 +1,8 @@
 import pytest
 
+from rackbook.record.findings import Finding
 from rackbook.record.folder import RunFolder
-from rackbook.record.result import Finding, Result
+from rackbook.record.result import Result
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import Point
 

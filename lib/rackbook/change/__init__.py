@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from rackbook.lazy import exports
 
 if TYPE_CHECKING:
-    from rackbook.change.cases import compare_runs
+    from rackbook.change.analysis import compare_runs
     from rackbook.change.findings import explain
     from rackbook.change.plots import plot_curves, plot_ratios
-    from rackbook.change.shown import difference_table, save_markdown, verdict_table
-    from rackbook.change.sides import Sides
+    from rackbook.change.spec import Sides
+    from rackbook.change.tables import difference_table, save_markdown, verdict_table
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rackbook.inputs.units import label
 from rackbook.prose import listing
-from rackbook.record.result import Result, label
+from rackbook.record.result import Result
 from rackbook.report import environment
 
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from rackbook import stats
-from rackbook.change.cases import ORDER, SIDES, Change
-from rackbook.change.shown import interval_of, name_of
+from rackbook.change.analysis import ORDER, SIDES, Change
+from rackbook.change.tables import interval_of, name_of
+from rackbook.inputs.units import format_number
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, Result, at_most
-from rackbook.units import format_number
+from rackbook.record.findings import Finding, at_most
+from rackbook.record.result import Result
+from rackbook.stats.variation import GOOD_LAUNCHES, MIN_LAUNCHES
 
 
 def explain(change: Change) -> list[Finding]:
@@ -110,12 +111,12 @@ def _problems(name: str, before: Result, after: Result) -> Iterator[Finding]:
 def _unsettled(change: Change) -> Iterator[Finding]:
     rows = _with(change, "inconclusive")
     launches = rows[["launches_before", "launches_after"]].min(axis="columns")
-    if len(few := rows[launches < stats.MIN_LAUNCHES]):
+    if len(few := rows[launches < MIN_LAUNCHES]):
         text = (
             f"Inconclusive for {count(len(few), 'case')}, with only "
             f"{count(launches[few.index].max(), 'launch')} on a side. A verdict needs "
-            f"{stats.GOOD_LAUNCHES} launches on each, and none is given under "
-            f"{stats.MIN_LAUNCHES}. The worst ratio is that of {_example(change, few)}."
+            f"{GOOD_LAUNCHES} launches on each, and none is given under "
+            f"{MIN_LAUNCHES}. The worst ratio is that of {_example(change, few)}."
         )
         yield Finding("warning", "too-few-launches", text, list(few["case"].unique()))
     noisy, edge = rows.drop(few.index), 1 + change.tolerance

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from rackbook.change.cases import KEYS, ORDER, SIDES, Change
-from rackbook.change.shown import name_of
+from rackbook.change.analysis import KEYS, ORDER, SIDES, Change
+from rackbook.change.tables import name_of
 from rackbook.prose import listing
 from rackbook.record.tables import x_label
 from rackbook.report import environment, figures

@@ -8,14 +8,15 @@ from typing import Any, NoReturn
 
 import click
 
-from rackbook import files
 from rackbook.cli import terminal
 from rackbook.errors import UsageError
+from rackbook.inputs.paths import expand_user
 from rackbook.launch import site
 from rackbook.record.folder import RunFolder, write_text
-from rackbook.suite import batch, catalog, commands, follow, rules, settings
+from rackbook.suite import catalog, commands, follow, rules, settings
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import points
+from rackbook.suite.slurm import batch
 
 PATH = click.Path(path_type=Path)
 run_folder = click.argument("folder", metavar="RUN", type=PATH)
@@ -211,5 +212,5 @@ def finish(plan: Plan, junit: Path | None = None, *, quietly: bool = False) -> N
         terminal.findings(across)
         terminal.reports(plan)
     if junit:
-        write_text(files.expand(junit), plan.run.junit.read_text(encoding="utf-8"))
+        write_text(expand_user(junit), plan.run.junit.read_text(encoding="utf-8"))
     sys.exit(plan.exit_status(across))

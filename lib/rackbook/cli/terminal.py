@@ -9,7 +9,9 @@ from contextlib import suppress
 import click
 
 from rackbook.change.differences import Difference
-from rackbook.record.result import Finding, Result, label
+from rackbook.inputs.units import label
+from rackbook.record.findings import Finding
+from rackbook.record.result import Result
 from rackbook.record.secrets import Secrets
 from rackbook.report.display import printable
 from rackbook.suite.catalog import Notebook

@@ -13,4 +13,4 @@ if TYPE_CHECKING:
     from rackbook.collectives.plots import plot_bandwidth, plot_latency, plot_spread
     from rackbook.collectives.spec import Sweep
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

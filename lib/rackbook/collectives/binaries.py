@@ -8,20 +8,20 @@ from pathlib import Path
 
 import pandas as pd
 
-from rackbook import files
 from rackbook.collectives.identify import group_size, runs_in
 from rackbook.collectives.imported import rows_of
 from rackbook.collectives.log_findings import run_findings
 from rackbook.collectives.logs import Log, Parser, parse_file
 from rackbook.collectives.spec import Sweep
-from rackbook.conventions import DTYPES
 from rackbook.errors import Error, UsageError
-from rackbook.launch import links, processes, slurm
+from rackbook.inputs.nccl_conventions import DTYPES
+from rackbook.inputs.paths import expand_user
+from rackbook.launch import links, processes
 from rackbook.launch.cluster import Cluster
 from rackbook.launch.watch import START_UP_S
 from rackbook.prose import count
-from rackbook.record.folder import Folder, explained, write_text
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
+from rackbook.record.folder import Folder, explained
 from rackbook.run import Run
 
 
@@ -110,7 +110,7 @@ class Binaries:
         }
 
     def _binary(self, collective: str) -> str:
-        folder = files.expand(self._sweep.nccl_tests or "").absolute()
+        folder = expand_user(self._sweep.nccl_tests or "").absolute()
         names = [f"{collective}_perf_mpi", f"{collective}_perf"]
         found = (path for at in (folder, folder / "build") for path in map(at.joinpath, names))
         if path := next(filter(Path.is_file, found), None):
@@ -119,35 +119,14 @@ class Binaries:
             return str(folder / names[1])  # inside an image, where we cannot look
         raise UsageError(f"{folder} has no {names[1]}. Set nccl_tests to the build folder.")
 
-    def _starter(self) -> tuple[list[str], dict[str, str]]:
-        launcher = self._cluster.launcher
-        if isinstance(launcher, slurm.Slurm) and self._sweep.mpi != "mpirun":
-            options = ["--label", f"--mpi={self._sweep.mpi}", "--kill-on-bad-exit=1"]
-            command = launcher.srun(self._per_node, *options, *launcher.pyxis())
-            # An image's variables override the job's, but not those set inside it.
-            inside = ["env", *(f"{name}={value}" for name, value in self._variables.items())]
-            inside = inside if self._cluster.site.container else []
-            return [*command, *inside], slurm.without_layout(launcher.env)
-        if self._cluster.site.container:
-            raise UsageError(
-                "mpirun cannot start a Pyxis container. Set mpi=pmix, or use `prefix`."
-            )
-        hostfile = self._folder.logs.absolute() / "hostfile"
-        names = self._hosts if isinstance(launcher, slurm.Slurm) else ["localhost"]
-        write_text(hostfile, "".join(f"{host} slots={self._per_node}\n" for host in names))
-        passed = [*self._variables, *({"PATH", "LD_LIBRARY_PATH"} & os.environ.keys())]
-        command = [
-            *("mpirun", "-np", str(self._ranks), "--hostfile", str(hostfile)),
-            *("--map-by", f"ppr:{self._per_node}:node", "--bind-to", "none", "--oversubscribe"),
-            *(word for name in passed for word in ("-x", name)),
-        ]
-        return command, {**getattr(launcher, "env", os.environ), "SLURM_OVERLAP": "1"}
-
     def run(self, collective: str, low: int, high: int, log: Path) -> None:
-        starter, env = self._starter()
+        hostfile = self._folder.logs.absolute() / "hostfile"
+        starter, env = self._cluster.launcher.mpi_command(
+            self._sweep.mpi, self._per_node, self._variables, hostfile
+        )
         binary = self._binary(collective)
         command = [*starter, *self._cluster.site.prefix, binary, *arguments(self._sweep, low, high)]
-        process = processes.spawn(command, env | self._variables, gentle=True)
+        process = processes.spawn(command, env, gentle=True)
         parser = Parser()
         try:
             with explained(log), log.open("w") as raw:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rackbook.conventions import CHUNKED
+from rackbook.inputs.nccl_conventions import CHUNKED
 
 
 @dataclass(frozen=True)

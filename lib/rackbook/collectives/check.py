@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rackbook.collectives.calls import Call, Group
-from rackbook.conventions import REDUCING
+from rackbook.inputs.nccl_conventions import REDUCING
 
 _PERIOD = 16_381  # a prime, so that data in the wrong place does not fit by chance
 _ROWS = 1_024  # periods compared at once, which bounds the memory that a check needs

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
-from rackbook import stats
+from rackbook.inputs.units import format_number, format_size, format_time
 from rackbook.report.display import Table
-from rackbook.units import format_number, format_size, format_time
+from rackbook.stats.variation import spread
 
 SMALL_BYTES = 64 << 10  # up to here, time is latency
 _LEVEL = 1.07  # a curve is level where it changes less than this for each doubling of size
@@ -100,7 +100,7 @@ class Curve:
     def spread(self) -> float | None:
         """How far the launches are apart at the curve's end."""
         values = self.per_launch("busbw_gb_s", self.end.sizes)["value"]
-        return stats.spread(list(values)) if len(values) > 1 else None
+        return spread(list(values)) if len(values) > 1 else None
 
     @cached_property
     def dip(self) -> tuple[int, int] | None:

@@ -6,12 +6,12 @@ from statistics import median
 
 import pandas as pd
 
-from rackbook import stats
 from rackbook.collectives import normal
 from rackbook.collectives.curves import Curve, curves_of
+from rackbook.inputs.units import format_number, format_size, format_time
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, at_most
-from rackbook.units import format_number, format_size, format_time
+from rackbook.record.findings import Finding, at_most
+from rackbook.stats.variation import MIN_LAUNCHES
 
 _UNSTABLE = 0.1
 _SLOWER = 0.8
@@ -188,8 +188,8 @@ def _stability(curves: list[Curve], name: Namer) -> Iterator[Finding]:
         reached = [(curve, curve.by_size.index.max()) for curve in cut]
         text = "Some figures are from a run that did not reach its end. They go up to "
         yield Finding("info", "incomplete", f"{text}{_figures(reached, name, format_size)}.")
-    if curves and all(curve.rows["launch"].nunique() < stats.MIN_LAUNCHES for curve in curves):
-        text = f"Each figure rests on fewer than {stats.MIN_LAUNCHES} launches"
+    if curves and all(curve.rows["launch"].nunique() < MIN_LAUNCHES for curve in curves):
+        text = f"Each figure rests on fewer than {MIN_LAUNCHES} launches"
         yield Finding("info", "few-launches", f"{text}, too few to say how well it repeats.")
 
 

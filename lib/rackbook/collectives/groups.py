@@ -4,10 +4,10 @@ from statistics import median
 
 import pandas as pd
 
-from rackbook import stats
+from rackbook.inputs.units import format_size
 from rackbook.prose import listing
-from rackbook.record.result import Finding
-from rackbook.units import format_size
+from rackbook.record.findings import Finding
+from rackbook.stats.variation import stragglers
 
 
 def slow_groups(samples: pd.DataFrame, groups: str) -> list[Finding]:
@@ -25,7 +25,7 @@ def slow_groups(samples: pd.DataFrame, groups: str) -> list[Finding]:
     slowest = rows.groupby([names.rename("group"), "launch"])["time_us"].max()
     times = slowest.groupby("group").agg(list).to_dict()
     where = f"{collective} at {format_size(size)}"
-    if slow := stats.stragglers(times, "lower"):
+    if slow := stragglers(times, "lower"):
         ratios = listing(f"{ratio:.2f} × as long on {name}" for name, ratio in slow.items())
         text = f"In every launch, {where} takes {ratios} as on the median {groups}."
         text += " The curves show that slowest one. Check its GPUs and links."

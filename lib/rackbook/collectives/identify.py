@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from rackbook.collectives.logs import Log, Section
-from rackbook.conventions import COLLECTIVES, REDUCING, ROOTED, bus_factor
+from rackbook.inputs.nccl_conventions import COLLECTIVES, REDUCING, ROOTED, bus_factor
 from rackbook.prose import squash
 
 _UNCHECKED_IN_PLACE = {"alltoall", "sendrecv"}

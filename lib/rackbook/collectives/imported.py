@@ -8,34 +8,34 @@ from typing import Any
 
 import pandas as pd
 
-from rackbook import files
 from rackbook.collectives import identify
 from rackbook.collectives.identify import UNKNOWN, LoggedRun, runs_in
 from rackbook.collectives.log_findings import run_findings
 from rackbook.collectives.logs import Log, parse_file
 from rackbook.collectives.measurement import COLUMNS, SUMMARY, Measurement, table
-from rackbook.conventions import COLLECTIVES
 from rackbook.errors import UsageError
-from rackbook.progress import Progress
+from rackbook.inputs.nccl_conventions import COLLECTIVES
+from rackbook.inputs.paths import Paths, find_files, natural
+from rackbook.notebook.progress import Progress
 from rackbook.prose import listing
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 
 _APART = 0.7
 
 
-def read_logs(paths: files.Paths) -> pd.DataFrame:
+def read_logs(paths: Paths) -> pd.DataFrame:
     """One row for each size and placement in nccl-tests or rccl-tests output.
 
     `paths` is a file, a folder, a glob or a list of them. A file that is no such log is named in
     a warning, or in a ValueError where none is one.
     """
-    logs = [parse_file(path) for path in files.find(paths)]
+    logs = [parse_file(path) for path in find_files(paths)]
     for finding in _file_findings(logs):
         warnings.warn(finding.text, stacklevel=2)
     return rows_of(runs_in(logs))[SUMMARY]
 
 
-def read_runs(paths: files.Paths) -> pd.DataFrame:
+def read_runs(paths: Paths) -> pd.DataFrame:
     """One row for each run in such output, even if it died at once, and for each file with none.
 
     `busbw_gb_s` maps each size to its mean over the placements, and `average_gb_s` is the footer.
@@ -75,8 +75,8 @@ def read_runs(paths: files.Paths) -> pd.DataFrame:
     return pd.DataFrame(rows).astype({"section": "Int64", "ranks": "Int64"})
 
 
-def _parse(paths: files.Paths) -> list[Log]:
-    found, logs = files.find(paths), []
+def _parse(paths: Paths) -> list[Log]:
+    found, logs = find_files(paths), []
     with Progress("reading logs") as progress:
         for done, path in enumerate(found):
             progress.update(path.name, done / len(found))
@@ -87,7 +87,7 @@ def _parse(paths: files.Paths) -> list[Log]:
     return [replace(log, crash=None) if log.path in told else log for log in logs]
 
 
-def import_logs(paths: files.Paths, wanted: Sequence[str] = COLLECTIVES) -> Measurement:
+def import_logs(paths: Paths, wanted: Sequence[str] = COLLECTIVES) -> Measurement:
     logs = _parse(paths)
     findings = list(_file_findings(logs))
     runs = runs_in(logs, hint=wanted[0] if len(wanted) == 1 else None)
@@ -111,7 +111,7 @@ def _cells(run: LoggedRun) -> Iterator[dict[str, Any]]:
         "nodes": len(run.hosts) or None,
         "complete": section.average is not None,
         "series": run.label,
-        "hosts": listing(sorted(run.hosts, key=files.natural), 4),
+        "hosts": listing(sorted(run.hosts, key=natural), 4),
         "group_size": identify.group_size(section),
         "gpu": listing(sorted({device.name for device in section.devices.values()})),
     }

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rackbook.collectives.identify import UNKNOWN, LoggedRun, group_size
+from rackbook.inputs.units import format_size
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, at_most
-from rackbook.units import format_size
+from rackbook.record.findings import Finding, at_most
 
 
 def run_findings(runs: Sequence[LoggedRun], rdma: bool = False) -> list[Finding]:

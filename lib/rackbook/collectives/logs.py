@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from rackbook import files
 from rackbook.collectives.transport import Transport
+from rackbook.inputs import files
 
 _LONGEST_LINE = 1 << 16
 _DTYPE = r"u?int\d{0,2}|half|b?float\d{0,2}|double|char|(?:bf|fp)\d\d|(?:fp?8_?)?e\dm\d"
@@ -135,7 +135,7 @@ def parse_file(path: Path) -> Log:
     try:
         with files.open_text(path) as text:
             parser.feed(iter(partial(text.readline, _LONGEST_LINE), ""))
-    except files.READ_ERRORS as error:
+    except OSError as error:
         return Log(path, parser.sections, getattr(error, "strerror", None) or str(error))
     return Log(path, parser.sections, crash=parser.crash)
 

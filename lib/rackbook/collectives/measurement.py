@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 from rackbook.record.tables import typed
 
 COLUMNS = {

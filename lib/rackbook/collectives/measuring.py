@@ -13,16 +13,16 @@ from rackbook.collectives.imported import import_logs
 from rackbook.collectives.measurement import SUMMARY, Measurement, middle_launches, table
 from rackbook.collectives.spec import Sweep
 from rackbook.collectives.transport import Transport
-from rackbook.conventions import CHUNKED, DTYPES, REDUCING, ROOTED, bus_factor
 from rackbook.errors import Error
+from rackbook.inputs.nccl_conventions import CHUNKED, DTYPES, REDUCING, ROOTED, bus_factor
+from rackbook.inputs.units import format_size
 from rackbook.launch import links
+from rackbook.launch.rank.timing import LAUNCH_BOUND
 from rackbook.prose import count, listing
+from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder
-from rackbook.record.result import Finding
 from rackbook.report.environment import backend, hardware
 from rackbook.run import Run
-from rackbook.timing import LAUNCH_BOUND
-from rackbook.units import format_size
 
 # NCCL names its transport only at this level. These subsystems are silent while it is timed.
 NCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV"}

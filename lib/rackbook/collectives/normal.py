@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from rackbook.collectives.curves import Curve
-from rackbook.record.result import Finding, Level
-from rackbook.units import format_number, format_size
+from rackbook.inputs.units import format_number, format_size
+from rackbook.record.findings import Finding, Level
 
 _GIB = 1 << 30
 _RING = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")

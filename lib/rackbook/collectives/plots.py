@@ -8,11 +8,11 @@ import seaborn as sns
 from matplotlib.axes import Axes
 
 from rackbook.collectives.curves import curves_of
+from rackbook.inputs.units import format_size, format_time
 from rackbook.prose import count, listing
 from rackbook.report import figures
 from rackbook.report.display import Note
 from rackbook.report.figures import Figure, Legend
-from rackbook.units import format_size, format_time
 
 _MOST_LINES = 8  # in a panel; more become one band, with the slowest drawn over it
 _MOST_ROWS = 40

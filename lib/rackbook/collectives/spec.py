@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from rackbook.conventions import COLLECTIVES, DTYPES, actual_bytes
 from rackbook.errors import UsageError
-from rackbook.spec import FieldError, Files, Size, between, choose, convert_fields, split
-from rackbook.units import format_size, parse_gbit_s
+from rackbook.inputs.nccl_conventions import COLLECTIVES, DTYPES, actual_bytes
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.units import format_size, parse_gbit_s
+from rackbook.inputs.values import Files, Size, between, choose, split
 
 MAX_SIZES = 1_000
 MAX_BYTES = 1 << 50

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rackbook.prose import listing
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 
 _NETWORK = re.compile(r"Using network (.+)")
 _PROVIDER = re.compile(r"Selected [Pp]rovider is (\w+)")

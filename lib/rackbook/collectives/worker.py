@@ -11,10 +11,9 @@ from rackbook.collectives.calls import Call, Group, agree_on_least, prepare
 from rackbook.collectives.check import Checker
 from rackbook.collectives.spec import Sweep
 from rackbook.errors import UsageError
-from rackbook.launch import hardware
-from rackbook.launch.rank import Rank
-from rackbook.timing import Timing, time_calls
-from rackbook.units import format_size
+from rackbook.inputs.units import format_size
+from rackbook.launch.rank import Rank, hardware
+from rackbook.launch.rank.timing import Timing, time_calls
 
 _LATENCY_BYTES = 1 << 20  # for the time left: a call costs as much as moving this many more
 _GPU_SPARE_BYTES = 2 << 30  # for NCCL's own buffers and the check

@@ -20,4 +20,4 @@ if TYPE_CHECKING:
     from rackbook.context_parallel.spec import Study
     from rackbook.context_parallel.tables import highlights, metrics
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

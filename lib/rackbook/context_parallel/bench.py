@@ -14,7 +14,7 @@ from rackbook.context_parallel import attention
 from rackbook.context_parallel.masks import Ints
 from rackbook.context_parallel.plans import Plan
 from rackbook.launch.rank import Rank
-from rackbook.timing import LAUNCH_BOUND, time_calls
+from rackbook.launch.rank.timing import LAUNCH_BOUND, time_calls
 
 _GPU_CALLS = 10  # back to back in one timing, so that the host runs ahead of the device
 _QUERY, _KEY, _VALUE, _GRADIENT = range(4)

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rackbook import files, prose
+from rackbook import prose
 from rackbook.context_parallel.batches import masks_of
 from rackbook.context_parallel.masks import Mask
 from rackbook.context_parallel.plans import METHODS, Method, Plan, plan
 from rackbook.context_parallel.spec import BASELINE, Study
 from rackbook.errors import UsageError, one_line
-from rackbook.progress import Progress
+from rackbook.inputs.paths import expand_user
+from rackbook.notebook.progress import Progress
 
 _AS_GOOD = 1.01  # plans this close in balance are told apart by their communication
 _MOST_SCALED_RANKS = 1024
@@ -152,9 +153,7 @@ def _load(reference: str) -> Method:
     source, _, name = reference.rpartition(":")
     try:
         is_file = source.endswith(".py")
-        scope = (
-            runpy.run_path(str(files.expand(source))) if is_file else vars(import_module(source))
-        )
+        scope = runpy.run_path(str(expand_user(source))) if is_file else vars(import_module(source))
     except Exception as error:
         cause = one_line(error)
         raise UsageError(f"cannot load the plan {reference}: {cause}") from error

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from rackbook import stats
 from rackbook.context_parallel.counting import Counts
 from rackbook.context_parallel.measuring import Timings
 from rackbook.context_parallel.spec import BASELINE
+from rackbook.inputs.units import format_time
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, Level
-from rackbook.units import format_time
+from rackbook.record.findings import Finding, Level
+from rackbook.stats.comparison import compare
+from rackbook.stats.variation import MIN_LAUNCHES, stragglers
 
 _AS_PREDICTED = 0.1
 _NEAR_BOUND = 1.02
@@ -117,12 +118,12 @@ def _measured_gain(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
     attention = format_time(best["attention_ms"].median() * 1e3)
     text = f"On the typical batch ({timings.label}) attention takes {attention} under {name}"
     if name != BASELINE:
-        change = stats.compare(best["attention_ms"], usual["attention_ms"])
+        change = compare(best["attention_ms"], usual["attention_ms"])
         predicted = counts.plans[BASELINE].imbalance / counts.plans[name].imbalance
         low, high = change.interval
         doubt = f"95% interval {low:.2f} to {high:.2f}"
-        if min(len(best), len(usual)) < stats.MIN_LAUNCHES:
-            doubt = f"inconclusive below {stats.MIN_LAUNCHES} launches"
+        if min(len(best), len(usual)) < MIN_LAUNCHES:
+            doubt = f"inconclusive below {MIN_LAUNCHES} launches"
         elif change.verdict == "inconclusive":
             doubt += ", so inconclusive"
         elif change.verdict == "better":
@@ -173,7 +174,7 @@ def _slow_ranks(counts: Counts, timings: Timings) -> dict[str, float]:
         f"rank {rank} on {host}": list(own["attention_ms"] / own["work_blocks"])
         for (rank, host), own in shares.groupby(["rank", "host"])
     }
-    return stats.stragglers(paces, "lower")
+    return stragglers(paces, "lower")
 
 
 def _conditions(counts: Counts, timings: Timings) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from rackbook.context_parallel.balance import balanced
 from rackbook.context_parallel.limits import MAX_RANKS
 from rackbook.context_parallel.masks import Ints, Mask, as_array, whole
 from rackbook.errors import UsageError
-from rackbook.spec import choose
+from rackbook.inputs.values import choose
 
 Method = Callable[[Mask, int], ArrayLike]
 

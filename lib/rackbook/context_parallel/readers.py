@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from rackbook import files, sheets
 from rackbook.context_parallel.limits import MAX_CELLS, MAX_CHARACTERS, MAX_DOCUMENTS
 from rackbook.context_parallel.masks import Ints, Mask, as_lengths
 from rackbook.errors import UsageError
+from rackbook.inputs import files, sheets
 from rackbook.prose import listing, squash
 
 _LENGTH_NAME = re.compile(

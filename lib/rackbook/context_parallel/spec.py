@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from rackbook import files
 from rackbook.context_parallel.limits import (
     MAX_BATCHES,
     MAX_BLOCK,
@@ -16,8 +15,10 @@ from rackbook.context_parallel.limits import (
     MAX_RANKS,
 )
 from rackbook.errors import UsageError
-from rackbook.spec import FieldError, Files, between, choose, convert, convert_fields, split
-from rackbook.units import parse_size
+from rackbook.inputs.paths import expand_user, find_files
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.units import parse_size
+from rackbook.inputs.values import Files, between, choose, convert, split
 
 if TYPE_CHECKING:
     from rackbook.context_parallel.masks import Ints, Mask
@@ -56,7 +57,7 @@ def _plans(value: Any) -> tuple[str, ...]:
     names: list[str] = []
     for item in map(str, split(value)):
         source, colon, _ = item.rpartition(":")
-        if source.endswith(".py") and not files.expand(source).is_file():
+        if source.endswith(".py") and not expand_user(source).is_file():
             raise UsageError(f"no file found at {source!r}, looking from {Path.cwd()}.")
         names += [item] if colon else choose(item, spellings)
     return tuple(dict.fromkeys(names if BASELINE in names else [BASELINE, *names]))
@@ -153,7 +154,7 @@ class Study:
 
         if isinstance(self.documents[0], int):
             return [masks.as_lengths(self.documents)]
-        paths = files.find(self.documents)
+        paths = find_files(self.documents)
         return [batch for path in paths for batch in readers.read_lengths(path)]
 
     @cached_property
@@ -163,4 +164,4 @@ class Study:
             return []
         from rackbook.context_parallel import readers
 
-        return [readers.read_mask(path, self.block) for path in files.find(self.block_mask)]
+        return [readers.read_mask(path, self.block) for path in find_files(self.block_mask)]

@@ -4,8 +4,8 @@ import pandas as pd
 
 from rackbook.context_parallel.counting import Counts
 from rackbook.context_parallel.measuring import Timings
+from rackbook.inputs.units import format_time
 from rackbook.report.display import Table
-from rackbook.units import format_time
 
 _UNITS = {
     "imbalance": "× mean, counted",

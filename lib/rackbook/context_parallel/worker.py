@@ -15,10 +15,9 @@ import torch.distributed as dist
 
 from rackbook.context_parallel import handover
 from rackbook.context_parallel.plans import Plan
-from rackbook.launch import hardware
-from rackbook.launch.rank import Rank
+from rackbook.inputs.units import format_size
+from rackbook.launch.rank import Rank, hardware
 from rackbook.record.provenance import output_of
-from rackbook.units import format_size
 
 
 class Shape(NamedTuple):

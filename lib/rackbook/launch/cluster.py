@@ -9,35 +9,31 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import health, noise, samples, site, slurm
+from rackbook.launch import health, noise, samples, site
 from rackbook.launch.job import Job
-from rackbook.launch.local import Local
-from rackbook.launch.protocol import BOOT, Task
+from rackbook.launch.launcher import open_launcher
+from rackbook.launch.rank.protocol import BOOT, Task
 from rackbook.launch.watch import RankError, RankState, Watch
-from rackbook.progress import say
 from rackbook.prose import count, listing
+from rackbook.record.findings import at_most
 from rackbook.record.provenance import tuning_variables
-from rackbook.record.result import Result, at_most
+from rackbook.record.result import Result
 
 _MAX_TASK_BYTES = 120_000  # Linux takes 128 KiB in one argument
 
 
 class Cluster:
-    """Starts ranks, and keeps what it learns about them in the result."""
+    """Starts ranks, and records their nodes and placement in the result."""
 
-    def __init__(self, job: Job, result: Result, with_torch: bool = True) -> None:
+    def __init__(
+        self, job: Job, result: Result, say: Callable[[str], None], with_torch: bool = True
+    ) -> None:
         self.job, self.site, self._result = job, site.read(), result
-        self.launcher: Local | slurm.Slurm
-        if job.launcher == "slurm" or (job.launcher == "auto" and slurm.job_id()):
-            self.launcher = slurm.Slurm(job.nodes, self.site, result.folder.path, say)
-            result.environment["slurm_job"] = self.launcher.env["SLURM_JOB_ID"]
-        elif (job.nodes or 1) > 1:
-            raise UsageError(f"{job.nodes} nodes need Slurm. Add --slurm, or set launcher=slurm.")
-        else:
-            self.launcher = Local()
+        self.launcher = open_launcher(job, self.site, result.folder.path, say)
+        result.environment |= self.launcher.provenance
         try:
             self.nodes = self._probe()
-            self._meeting, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
+            self._rendezvous, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
             result.environment |= {"launcher": self.launcher.name, "nodes": self.nodes}
             result.environment["versions"] |= self.nodes[0]["versions"]
             self.device = result.environment["device"] = self._choose_device(with_torch)
@@ -48,7 +44,7 @@ class Cluster:
 
     def _probe(self) -> list[health.Node]:
         task = Task(
-            worker="rackbook.launch.probe:describe",
+            worker="rackbook.launch.rank.probe:describe",
             folder=str(self._result.folder.path.resolve()),
             arguments={"gpus": self.job.device != "cpu"},
             timeout=max(self.job.timeout, 60),
@@ -70,8 +66,9 @@ class Cluster:
         if self.job.device == "cuda":
             torch = self.nodes[0]["versions"]["torch"]
             raise Error(
-                f"device=cuda, but no GPU answers on {listing(self.launcher.hosts)} with torch "
-                f"{torch}. Check nvidia-smi and that torch is a CUDA build, or set device=cpu."
+                f"the device is cuda, but no GPU responds on {listing(self.launcher.hosts)} with "
+                f"torch {torch}. Check `nvidia-smi`, and that torch is a CUDA build. To measure "
+                "CPUs, set `-p device=cpu`."
             )
         return "cpu"
 
@@ -81,17 +78,17 @@ class Cluster:
         per_node = self.job.ranks_per_node or max(len(node["gpus"]) for node in self.nodes)
         if short := [node["host"] for node in self.nodes if len(node["gpus"]) < per_node]:
             raise RankError(
-                f"{count(per_node, 'rank')} a node need a working GPU each, which "
-                f"{listing(short)} cannot give. Lower ranks_per_node, or use other nodes.",
+                f"each node needs {count(per_node, 'working GPU')}, one per rank, but there are "
+                f"fewer on {listing(short)}. Lower `ranks_per_node`, or use other nodes.",
                 short,
             )
         return per_node
 
     def variables(self, own: Mapping[str, str]) -> dict[str, str]:
-        """The ranks' variables: the shell's, under a benchmark's own, the site's and the user's."""
+        """The ranks' variables. In rising priority: shell, benchmark (`own`), site and user."""
         inherited = {k: v for k, v in tuning_variables().items() if "_VISIBLE_DEVICES" not in k}
         return {
-            **self.launcher.defaults,
+            **self.launcher.default_env,
             **inherited,
             **own,
             **self.site.env,
@@ -109,10 +106,10 @@ class Cluster:
             timeout=self.job.timeout,
             env={"OMP_NUM_THREADS": threads, **self.variables(task.env)},
         )
-        address, port = self._meeting
-        address = "127.0.0.1" if isinstance(self.launcher, Local) else address
-        meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
-        ranks = self._run(task, meeting, on_progress, self._note_ranks)
+        address, port = self._rendezvous
+        address = self.launcher.rendezvous_address(address)
+        rendezvous = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        ranks = self._run(task, rendezvous, on_progress, self._note_ranks)
         said = {finding.code for finding in self._result.findings}
         causes = noise.causes(self.nodes, [(r.about or {}) | r.done["noise"] for r in ranks])
         self._result.add(*(cause for cause in causes if cause.code not in said))
@@ -123,20 +120,25 @@ class Cluster:
     def _run(
         self,
         task: Task,
-        meeting: dict[str, str],
+        rendezvous: dict[str, str],
         on_progress: Callable[[str, float], None],
         on_ready: Callable[[list[RankState]], None],
     ) -> list[RankState]:
-        task = dataclasses.replace(task, env=meeting | task.env)
+        task = dataclasses.replace(task, env=rendezvous | task.env)
         argument = json.dumps(vars(task))
         if len(argument) > _MAX_TASK_BYTES:
-            raise UsageError("a worker and its arguments may take 120 kB. Pass a file's path.")
+            raise UsageError(
+                "the worker and its arguments exceed the limit of 120 kB. Save large data to a "
+                "file, and pass its path."
+            )
         contained = self.site.container or self.site.prefix
         python = self.job.python or self.site.python or ("python3" if contained else sys.executable)
         command = [*self.site.prefix, os.path.expanduser(python), "-u", str(BOOT), argument]  # noqa: PTH111
         hosts = [host for host in self.launcher.hosts for _ in range(task.ranks_per_node)]
         ranks = [RankState(index, host) for index, host in enumerate(hosts)]
-        watch = Watch(ranks, self._result.folder, task.timeout, on_progress, on_ready)
+        watch = Watch(
+            ranks, self._result.folder, task.timeout, on_progress, on_ready, self.launcher.losses
+        )
         watch.follow(self.launcher.start(command, task.ranks_per_node, task.env))
         return ranks
 
@@ -161,6 +163,6 @@ def refuse_shared_gpus(ranks: list[dict[str, Any]]) -> None:
         if len(sharing) > 1:
             raise RankError(
                 f"ranks {listing(sharing)} on {host} were given the same GPU ({gpu}). Check "
-                "CUDA_VISIBLE_DEVICES: each task must see all of its node's GPUs, once each.",
+                "CUDA_VISIBLE_DEVICES: each task must see every GPU of its node exactly once.",
                 [host, *sharing],
             )

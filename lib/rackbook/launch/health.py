@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, Level
+from rackbook.record.findings import Finding, Level
 
 Node = dict[str, Any]
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from rackbook.errors import UsageError
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.values import Seconds, between, pairs
 from rackbook.record.secrets import is_secret
-from rackbook.spec import FieldError, Seconds, between, convert_fields, pairs
 
 
 def _variables(value: Any) -> dict[str, str]:

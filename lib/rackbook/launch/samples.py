@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from rackbook.errors import Error
-from rackbook.files import natural
+from rackbook.inputs.paths import natural
 from rackbook.prose import listing
 from rackbook.record import tables
 from rackbook.record.folder import Folder, comes_true

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from rackbook import files
 from rackbook.errors import UsageError
+from rackbook.inputs import files
+from rackbook.inputs.spec import FieldError, convert_fields, kinds
+from rackbook.inputs.units import parse_seconds
+from rackbook.inputs.values import between
 from rackbook.launch.job import Nodes, Variables
 from rackbook.prose import suggest
 from rackbook.record.provenance import CHECKOUT
 from rackbook.record.result import read_record
-from rackbook.spec import FieldError, between, convert_fields, kinds
-from rackbook.units import parse_seconds
 
 VARIABLE = "RACKBOOK_CONFIG"
 

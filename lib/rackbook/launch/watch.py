@@ -1,9 +1,8 @@
 """Following the ranks of one launch, and naming the one at fault when it goes wrong."""
 
 import math
-import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,22 +10,18 @@ from typing import Any
 from rackbook.errors import Error
 from rackbook.launch import processes
 from rackbook.launch.processes import Process
-from rackbook.launch.protocol import Decoder
+from rackbook.launch.rank.protocol import Decoder
 from rackbook.prose import listing
 from rackbook.record.folder import Folder
 
 START_UP_S = 900  # pulling an image, and hundreds of ranks importing torch from a shared disk
 _SILENT_S = 6  # three heartbeats
-_SETTLE_S = 0.5  # the first death brings others, and the order in which we hear of them is chance
+_SETTLE_S = 0.5  # one failure causes others, and their reports arrive in any order
 _EXIT_S = 15
-_LOST = "was lost with its node"
-
-_SRUN_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
-_SRUN_NODE = re.compile(r"srun: error: Node failure on (\S+)")
 
 
 class RankError(Error):
-    """A launch went wrong, through the ranks or nodes in `subjects` where those are known."""
+    """A launch failed. `subjects` has the ranks and nodes at fault, if they are known."""
 
     def __init__(self, message: str, subjects: Sequence[object] = ()) -> None:
         super().__init__(message)
@@ -37,7 +32,7 @@ class RankError(Error):
 class RankState:
     index: int
     host: str
-    heard: float | None = None  # when, last
+    heard: float | None = None  # the time of its last event
     about: dict[str, Any] | None = None  # given once its imports are done
     variables: dict[str, str] = field(default_factory=dict)
     steps: int = 0
@@ -47,6 +42,7 @@ class RankState:
     failed_at: float = 0  # when it did, by its own clock
     offset: float = math.inf  # from its clock to ours, as its quickest event shows
     death: str | None = None  # how its process ended
+    node_failed: bool = False
 
     def __str__(self) -> str:
         return f"rank {self.index} on {self.host}"
@@ -59,16 +55,17 @@ class Watch:
     timeout: float
     on_progress: Callable[[str, float], None]
     on_ready: Callable[[list[RankState]], None]
+    losses: Callable[[str], Iterable[tuple[int | str, str]]]  # see `Launcher.losses`
 
     def __post_init__(self) -> None:
         self._decoder = Decoder()
         self._progressed = time.monotonic()
         self._starting = len(self.ranks)
         self._broken: float | None = None  # since when
-        self._said = ""  # the last words of the launcher itself
+        self._said = ""  # the last line from the launcher itself
 
     def follow(self, started: Mapping[Process, int | None]) -> None:
-        """Return when every rank is done. `started` gives each process's rank, or None for srun."""
+        """Return when every rank is done. `started` is the result of `Launcher.start`."""
         try:
             for rank in started.values():
                 if rank is not None:  # a local process owes its first heartbeat at once
@@ -115,18 +112,12 @@ class Watch:
     def _hear_launcher(self, line: str) -> None:
         with suppress(OSError), self.folder.launcher_log.open("a") as log:
             print(line, file=log)
-        if match := _SRUN_NODE.search(line):
-            for rank in self.ranks:
-                if rank.host == match[1]:
-                    rank.death = _LOST
-        elif match := _SRUN_TASKS.search(line):
-            how = match[2].replace("Exited with exit code", "exited with status")
-            how = how if how.startswith("exited") else f"was killed ({how})"
-            for span in match[1].split(","):
-                first, _, last = span.partition("-")
-                for rank in self.ranks[int(first) : int(last or first) + 1]:
-                    rank.death = rank.death or how
-        elif line.strip():
+        losses = dict(self.losses(line))
+        for rank in self.ranks if losses else ():
+            if rank.host in losses:
+                rank.death, rank.node_failed = losses[rank.host], True
+            rank.death = rank.death or losses.get(rank.index)
+        if line.strip() and not losses:
             self._said = line.strip()[:300]
 
     def _is_over(self, started: Mapping[Process, int | None]) -> bool:
@@ -140,7 +131,7 @@ class Watch:
             return len(ended) == len(started) or now - self._progressed > _EXIT_S
         if None in ended.values() or any(rank.error or rank.death for rank in working):
             self._broken = self._broken or now
-            # The others notice a dead node long before Slurm does, so let each be heard once.
+            # The others notice a dead node long before the scheduler does. Wait to hear from each.
             unheard = [
                 rank
                 for rank in working
@@ -151,7 +142,7 @@ class Watch:
             known = any(rank.death and not rank.error for rank in working) or None in ended.values()
             if now - self._broken > (_SILENT_S if unheard and not known else _SETTLE_S):
                 for rank in () if known else unheard:
-                    rank.death = "fell silent, perhaps with its node,"
+                    rank.death = "stopped responding (its node may have failed)"
                 raise self._failure(working)
         else:
             self._broken = None  # its last event was still in the pipe when it exited
@@ -160,14 +151,16 @@ class Watch:
         return False
 
     def _failure(self, working: list[RankState]) -> RankError:
-        lost = [rank for rank in working if rank.death == _LOST]
-        # A rank that died without a word is the cause; its peers only report losing it.
+        lost = [rank for rank in working if rank.node_failed]
+        # A rank that died without an error is the cause. Its peers only report losing it.
         mute = [rank for rank in working if rank.death and not rank.error]
         failed = [rank for rank in working if rank.error]
         failed.sort(key=lambda rank: rank.failed_at + rank.offset)
         if not (culprits := lost or mute or failed):
             log = self.folder.launcher_log
-            return RankError(f"the launcher ended before the ranks had: {self._said}. See {log}")
+            return RankError(
+                f"the launcher exited before the ranks finished: {self._said}. See {log}"
+            )
         rank = culprits[0]
         log = self.folder.rank_log(rank.index)
         if rank.error and not lost:
@@ -175,7 +168,7 @@ class Watch:
         else:
             text = f"{rank} {rank.death} during {rank.doing}."
             if rank.about is None and (words := self._said or processes.last_line(log)):
-                text += f" Last words: {words}"
+                text += f" Last output: {words}"
         log = log if log.exists() else self.folder.launcher_log
         return RankError(f"{text} Its log: {log}", [rank.host, rank.index])
 
@@ -198,7 +191,7 @@ class Watch:
         everyone = len(culprits) == len(self.ranks) > 1
         raise RankError(
             f"{'every rank' if everyone else listing(culprits, 4)} {verb} during {first.doing}: "
-            f"no progress for {now - self._progressed:.0f} s. If that step is merely slow, raise "
+            f"no progress for {now - self._progressed:.0f} s. If that step is just slow, raise "
             f"`timeout`. Its log: {self.folder.rank_log(first.index)}",
             [] if everyone else [*dict.fromkeys(r.host for r in culprits), first.index],
         )

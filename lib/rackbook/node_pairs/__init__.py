@@ -12,4 +12,4 @@ if TYPE_CHECKING:
     from rackbook.node_pairs.spec import Survey
     from rackbook.node_pairs.tables import metrics, pair_table, save_exclude, suspect_table
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

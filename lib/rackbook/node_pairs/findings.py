@@ -6,11 +6,11 @@ from statistics import median
 
 import pandas as pd
 
+from rackbook.inputs.units import format_time
 from rackbook.node_pairs.evidence import Pair, Suspect
 from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, Level, at_most
-from rackbook.units import format_time
+from rackbook.record.findings import Finding, Level, at_most
 
 _LOW_SHARE_OF_LINK = 0.7
 _TOO_NOISY = 0.7  # a limit below this lets a real fault pass

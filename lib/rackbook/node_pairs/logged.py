@@ -11,14 +11,14 @@ from typing import Any
 import pandas as pd
 
 from rackbook.errors import UsageError
-from rackbook.files import natural
+from rackbook.inputs.paths import natural
+from rackbook.inputs.units import format_size
 from rackbook.node_pairs.evidence import norm_of
 from rackbook.node_pairs.spec import Survey
 from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 from rackbook.run import Run
-from rackbook.units import format_size
 
 _OTHER_COLLECTIVE_TOLERANCE = 0.2
 

@@ -3,7 +3,7 @@
 from rackbook.launch import links
 from rackbook.node_pairs.spec import Survey
 from rackbook.node_pairs.verdicts import Verdicts
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 from rackbook.report.environment import backend
 from rackbook.run import Run
 

@@ -7,12 +7,12 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 
+from rackbook.inputs.units import format_number
 from rackbook.node_pairs.tables import pair_table
 from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.report import figures
 from rackbook.report.display import Note
 from rackbook.report.figures import Figure
-from rackbook.units import format_number
 
 _MOST_CELLS = 64  # along a side; more nodes are drawn as points
 _MOST_FIGURES = 18  # along a side, for each cell to hold its rate

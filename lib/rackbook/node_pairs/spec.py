@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from rackbook.spec import FieldError, Files, Share, Size, between, convert_fields
-from rackbook.units import parse_gbit_s
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.units import parse_gbit_s
+from rackbook.inputs.values import Files, Share, Size, between
 
 MAX_BYTES = 8 << 30
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from rackbook.files import natural
+from rackbook.inputs.paths import natural
 from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.prose import listing
 from rackbook.record.folder import write_text

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from rackbook.errors import Error
+from rackbook.launch.rank.timing import time_calls
 from rackbook.node_pairs.spec import Survey
-from rackbook.timing import time_calls
 
 DAMAGED = "the data arrived damaged"
 

@@ -8,11 +8,11 @@ from statistics import median
 
 import pandas as pd
 
-from rackbook.files import natural
+from rackbook.inputs.paths import natural
+from rackbook.inputs.units import format_number
 from rackbook.node_pairs.evidence import Rail, Sample, Suspect, rails_of
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 from rackbook.record.tables import typed
-from rackbook.units import format_number
 
 COLUMNS = {
     "launch": "int64",

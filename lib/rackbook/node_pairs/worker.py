@@ -17,7 +17,8 @@ from torch.distributed.rendezvous import rendezvous
 
 from rackbook.errors import one_line
 from rackbook.launch import processes
-from rackbook.launch.rank import Rank, forks
+from rackbook.launch.rank import Rank
+from rackbook.launch.rank.runtime import forks
 from rackbook.node_pairs.evidence import Pair, Sample
 from rackbook.node_pairs.schedule import Schedule, rounds_of
 from rackbook.node_pairs.spec import Survey

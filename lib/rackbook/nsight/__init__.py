@@ -13,4 +13,4 @@ if TYPE_CHECKING:
     from rackbook.nsight.profile import read
     from rackbook.nsight.spec import Study
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

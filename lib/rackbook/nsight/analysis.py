@@ -5,13 +5,13 @@ from functools import cached_property
 
 import pandas as pd
 
-from rackbook import files
+from rackbook.inputs.paths import Paths
 from rackbook.nsight import tables
 from rackbook.nsight.baseline import against_baseline
 from rackbook.nsight.change import since
 from rackbook.nsight.findings import explain, explain_change
 from rackbook.nsight.profile import Profile
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 
 
 class Analysis:
@@ -25,7 +25,7 @@ class Analysis:
         profile: Profile,
         *repeats: Profile,
         baseline: pd.DataFrame | None = None,
-        before: files.Paths | None = None,
+        before: Paths | None = None,
     ) -> None:
         self.profile, self._repeats, self.baseline = profile, repeats, baseline
         self._before = Profile(before, profile.step, profile.group_size) if before else None

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rackbook import files
-from rackbook.conventions import COLLECTIVES, bus_factor
 from rackbook.errors import UsageError
+from rackbook.inputs.nccl_conventions import COLLECTIVES, bus_factor
+from rackbook.inputs.paths import Paths, find_files
 from rackbook.nsight.activity import exposed_end
 from rackbook.nsight.profile import Profile
 from rackbook.prose import count
@@ -48,7 +48,7 @@ _ROUNDING = 1.02  # a benchmark rounds sizes down to fit its ranks
 
 
 def read_baseline(
-    paths: files.Paths | None, read_logs: Callable[[Any], pd.DataFrame]
+    paths: Paths | None, read_logs: Callable[[Any], pd.DataFrame]
 ) -> pd.DataFrame | None:
     """The median time at each size and layout, from collectives' run folders and from logs.
 
@@ -56,7 +56,7 @@ def read_baseline(
     """
     if not paths:
         return None
-    found = files.find(paths)
+    found = find_files(paths)
     folders, others = earlier.among(found)
     runs = [turn for turns in folders.values() for turn in turns]
     # What else lies in a run's folder is no log.

@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from rackbook.conventions import bus_factor
+from rackbook.inputs.nccl_conventions import bus_factor
+from rackbook.inputs.units import format_number, format_size
 from rackbook.nsight import plots
 from rackbook.nsight.baseline import layout
 from rackbook.nsight.causes import duration
@@ -17,7 +18,6 @@ from rackbook.prose import count
 from rackbook.report import figures
 from rackbook.report.display import Note
 from rackbook.report.figures import Figure, Legend
-from rackbook.units import format_number, format_size
 
 _MOST_PANELS, _MOST_BARS, _MOST_LABELS = 12, 12, 3
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from rackbook.files import natural
+from rackbook.inputs.paths import natural
+from rackbook.inputs.units import format_number, format_size, format_time
 from rackbook.nsight import names
 from rackbook.nsight.baseline import SAME, layout
 from rackbook.nsight.lateness import HELD_UP, LATE
 from rackbook.nsight.profile import TIMES, Profile
 from rackbook.prose import listing
-from rackbook.record.result import Finding
-from rackbook.units import format_number, format_size, format_time
+from rackbook.record.findings import Finding
 
 _NEGLIGIBLE, _GRAVE = 0.01, 0.25  # of a step
 _SLOW_PERCENT = 80  # of the baseline, which has the GPU to itself

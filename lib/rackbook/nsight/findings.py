@@ -16,7 +16,7 @@ from rackbook.nsight.numbering import GUESSED, REPEATED
 from rackbook.nsight.profile import Profile
 from rackbook.nsight.wrapper import export_command
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, at_most
+from rackbook.record.findings import Finding, at_most
 
 _FEW_CALLS = 10
 _LONGEST_COMMAND = 400

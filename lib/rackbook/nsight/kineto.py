@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from rackbook import files
+from rackbook.inputs import files
 from rackbook.nsight import names
 from rackbook.nsight.trace import (
     CPU,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rackbook.conventions import ROOTED
+from rackbook.inputs.nccl_conventions import ROOTED
 from rackbook.nsight.matching import Floats
 from rackbook.nsight.trace import Mask
 

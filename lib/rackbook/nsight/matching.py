@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from rackbook.conventions import ROOTED
+from rackbook.inputs.nccl_conventions import ROOTED
 from rackbook.nsight import names
 from rackbook.nsight.activity import exposed_end
 from rackbook.nsight.numbering import REPEATED

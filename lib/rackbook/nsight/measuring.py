@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
+from rackbook.notebook.progress import say
 from rackbook.nsight.profile import Profile
 from rackbook.nsight.spec import Study
-from rackbook.progress import say
 from rackbook.prose import count, listing
 from rackbook.record.folder import comes_true, explained
 from rackbook.run import Run

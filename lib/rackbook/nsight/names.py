@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from rackbook.conventions import ROOTED
+from rackbook.inputs.nccl_conventions import ROOTED
 from rackbook.prose import squash
 
 POINT_TO_POINT = ("send", "recv", "sendrecv")

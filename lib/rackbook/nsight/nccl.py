@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rackbook.conventions import CHUNKED
+from rackbook.inputs.nccl_conventions import CHUNKED
 from rackbook.nsight import names, nvtx
 from rackbook.nsight.database import Database
 from rackbook.nsight.trace import Events, calls_table

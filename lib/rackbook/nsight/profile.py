@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from rackbook import files
 from rackbook.errors import UsageError
+from rackbook.inputs.paths import Paths
 from rackbook.nsight import digest, exported, lateness, matching, numbering, sources
 from rackbook.nsight.activity import CATEGORIES
 from rackbook.nsight.digest import KINDS, Digest
@@ -20,9 +20,7 @@ from rackbook.prose import count, listing, suggest
 TIMES = [f"{name}_ns" for name in CATEGORIES]
 
 
-def read(
-    paths: files.Paths, *, step: str | None = None, group_size: int | None = None
-) -> "Profile":
+def read(paths: Paths, *, step: str | None = None, group_size: int | None = None) -> "Profile":
     """Read a job's nsys reports, their SQLite exports or its PyTorch traces.
 
     `paths` is a file, a folder, a glob or a list of them. A file that cannot be read is named in
@@ -42,7 +40,7 @@ class Profile:
     """Files are read when first needed, and reduced one by one."""
 
     def __init__(
-        self, paths: files.Paths, step: str | None = None, group_size: int | None = None
+        self, paths: Paths, step: str | None = None, group_size: int | None = None
     ) -> None:
         self.step, self.group_size = step, group_size
         self._paths = sources.choose(paths)

@@ -14,11 +14,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from rackbook import files
+from rackbook.inputs.paths import Paths, find_files
+from rackbook.notebook.progress import Progress
 from rackbook.nsight import exported, kineto
 from rackbook.nsight.trace import Trace, UnreadableError
 from rackbook.nsight.wrapper import UNKNOWN_OPTION, export_command
-from rackbook.progress import Progress
 
 T = TypeVar("T")
 
@@ -33,9 +33,9 @@ _MALFORMED = (sqlite3.Error, ArithmeticError, AttributeError, LookupError, TypeE
 _parsing = threading.Lock()
 
 
-def choose(paths: files.Paths) -> list[Path]:
+def choose(paths: Paths) -> list[Path]:
     """The files meant, less each report whose export is among them too."""
-    found = files.find(paths)
+    found = find_files(paths)
     done = {path.with_suffix("") for path in found if is_export(path)}
     return [p for p in found if p.suffix not in _REPORTS or p.with_suffix("") not in done]
 
@@ -105,7 +105,7 @@ def each(paths: Sequence[Path], work: Callable[[Path], T]) -> Iterator[tuple[Pat
             return str(error)
         except PermissionError:
             return "you may not read it"
-        except (*files.READ_ERRORS, *_MALFORMED) as error:
+        except (OSError, *_MALFORMED) as error:
             return f"it is cut short or damaged ({error})"
 
     largest = max((path.stat().st_size for path in paths if path.exists()), default=0)

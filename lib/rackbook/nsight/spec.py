@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from rackbook.spec import Files, between, convert_fields
+from rackbook.inputs.spec import convert_fields
+from rackbook.inputs.values import Files, between
 
 
 @dataclass(frozen=True, kw_only=True)

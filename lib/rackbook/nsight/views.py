@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
+from rackbook.inputs.units import format_number, format_size
 from rackbook.nsight import names, tables
 from rackbook.nsight.baseline import commands, layout
 from rackbook.nsight.causes import duration
 from rackbook.nsight.profile import Profile
 from rackbook.report.display import Listings, Note, Table
 from rackbook.report.figures import shorten
-from rackbook.units import format_number, format_size
 
 SUMMARIES = {
     "kernels": "Kernels, under short names.",

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import hardware, protocol
 from rackbook.launch.processes import describe_exit
-from rackbook.launch.rank import Rank
+from rackbook.launch.rank import Rank, hardware, protocol
 from rackbook.nsight import wrapper
 from rackbook.nsight.marks import mark_steps
 from rackbook.record.folder import safe_name, whole

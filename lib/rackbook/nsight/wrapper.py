@@ -16,14 +16,15 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-from rackbook import files
 from rackbook.errors import Error, UsageError
+from rackbook.inputs.paths import expand_user
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.values import Seconds, split
 from rackbook.launch import processes
 from rackbook.nsight import shim
 from rackbook.nsight.marks import CAPTURE_RANGE, RANK_VARIABLES, STEPS_VARIABLE
 from rackbook.record.folder import safe_name, whole
 from rackbook.record.provenance import hostname
-from rackbook.spec import FieldError, Seconds, convert_fields, split
 
 _LOCAL_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _METRICS = {  # each option's spellings, the newest first
@@ -130,7 +131,7 @@ def profile(capture: Capture, command: Sequence[str]) -> int:
         job.raise_signals()
         _become(command)
     try:
-        _deliver(nsys, scratch, files.expand(capture.out), rank, bool(capture.steps))
+        _deliver(nsys, scratch, expand_user(capture.out), rank, bool(capture.steps))
         shutil.rmtree(scratch, ignore_errors=True)
     except (Error, OSError) as error:
         _say(rank, f"left its capture in {scratch} on {hostname()}: {error}")

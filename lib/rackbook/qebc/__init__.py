@@ -18,4 +18,4 @@ if TYPE_CHECKING:
     )
     from rackbook.qebc.spec import Lookups, ranks_for
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

@@ -20,8 +20,7 @@ import torch
 import torchrec
 
 from rackbook.errors import one_line
-from rackbook.launch import hardware
-from rackbook.launch.rank import Rank
+from rackbook.launch.rank import Rank, hardware
 from rackbook.qebc import memory, stopwatch
 from rackbook.qebc.memory import BLOCK, WARM_UP
 from rackbook.qebc.models import Model, relative_error

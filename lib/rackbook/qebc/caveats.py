@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from rackbook import stats
+from rackbook.inputs.units import format_number, format_size
 from rackbook.prose import count, listing
 from rackbook.qebc.measuring import Measurement, hosts_of, like_the_first
 from rackbook.qebc.tables import read_tables
-from rackbook.record.result import Finding
-from rackbook.units import format_number, format_size
+from rackbook.record.findings import Finding
+from rackbook.stats.variation import stragglers
 
 _UNSTABLE = 0.2  # the usual case's range over launches
 _PREEMPTED = 0.05
@@ -138,7 +138,7 @@ def _machine(measured: Measurement) -> Iterator[Finding]:
         yield Finding("warning", "incomplete", text)
     rows = like_the_first(measured.launches, "variant", "dtype", "pooling", "threads", "replicas")
     times = rows[rows["batch"] == rows["batch"].max()].groupby("host")["p50_us"].agg(list)
-    for host, ratio in stats.stragglers(times.to_dict(), "lower").items():
+    for host, ratio in stragglers(times.to_dict(), "lower").items():
         text = f"{host} takes {ratio:.2f} × the median node's time at the largest batch, in every "
         yield Finding("problem", "slow-node", f"{text}launch. Check its memory and its load.", host)
     if node["device"] == "cpu":

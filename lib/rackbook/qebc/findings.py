@@ -5,13 +5,13 @@ from typing import Any
 
 import pandas as pd
 
+from rackbook.inputs.units import format_number, format_size, format_time
 from rackbook.prose import count, listing
 from rackbook.qebc import caveats
 from rackbook.qebc.measuring import CASE, Measurement, gain, like_the_first
 from rackbook.qebc.spec import SHARDINGS, UNPOOLED, UNSHARDED
-from rackbook.record.result import Finding, at_most
-from rackbook.stats import Comparison
-from rackbook.units import format_number, format_size, format_time
+from rackbook.record.findings import Finding, at_most
+from rackbook.stats.comparison import Comparison
 
 _NEAR_LIMIT = 0.7
 _LINEAR = 0.9  # of what the added cores would give, did they not hinder each other

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from rackbook import stats
 from rackbook.errors import Error
 from rackbook.prose import listing
 from rackbook.qebc.spec import Lookups
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 from rackbook.report.environment import hardware
 from rackbook.run import Run
+from rackbook.stats.comparison import Comparison, compare
+from rackbook.stats.variation import spread
 
 CASE = ["variant", "dtype", "batch", "pooling", "threads", "replicas"]
 FIGURES = ["p50_us", "p99_us", "lookups_per_s", "gb_s", "limit_gb_s"]
@@ -120,10 +121,10 @@ def by_launch(launches: pd.DataFrame) -> pd.DataFrame:
     return launches.groupby([*CASE, "launch"], sort=False, as_index=False)[FIGURES].median()
 
 
-def gain(above: pd.Series, below: pd.Series) -> stats.Comparison:
+def gain(above: pd.Series, below: pd.Series) -> Comparison:
     """The ratio of two figures by launch. A launch measured both in turns, so they are paired."""
     ratios = (above / below).dropna()
-    return stats.compare([1.0] * len(ratios), ratios, "higher")
+    return compare([1.0] * len(ratios), ratios, "higher")
 
 
 def summarize(launches: pd.DataFrame, variants: pd.DataFrame) -> pd.DataFrame:
@@ -139,7 +140,7 @@ def summarize(launches: pd.DataFrame, variants: pd.DataFrame) -> pd.DataFrame:
         speedup_low=[found.interval[0] for found in gains],
         speedup_high=[found.interval[1] for found in gains],
         verdict=[found.verdict for found in gains],
-        spread=[stats.spread(list(p50[case])) for case in cases],
+        spread=[spread(list(p50[case])) for case in cases],
         launches=[len(p50[case]) for case in cases],
         complete=[complete[case] for case in cases],
     )

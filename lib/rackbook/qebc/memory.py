@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rackbook.errors import UsageError
-from rackbook.launch import hardware
+from rackbook.inputs.units import format_size, parse_size
+from rackbook.launch.rank import hardware
 from rackbook.prose import count
 from rackbook.qebc.spec import UNPOOLED, Load, Lookups, model_bytes
-from rackbook.units import format_size, parse_size
 
 BLOCK = 20  # timed calls of one variant before the next has its turn
 WARM_UP = 3  # untimed calls before each block

@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
+from rackbook.inputs.units import format_number, format_size, format_time
 from rackbook.prose import count
 from rackbook.qebc.findings import percent
 from rackbook.qebc.measuring import CASE, Measurement, by_launch, like_the_first
@@ -14,7 +15,6 @@ from rackbook.qebc.spec import UNSHARDED
 from rackbook.report import figures
 from rackbook.report.display import Note, Table
 from rackbook.report.figures import Figure, Legend
-from rackbook.units import format_number, format_size, format_time
 
 _MOST_PANELS = 12
 _MOST_BARS = 8

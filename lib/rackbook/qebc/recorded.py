@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from rackbook import files, sheets
 from rackbook.errors import UsageError
+from rackbook.inputs import files, sheets
+from rackbook.inputs.units import format_size
 from rackbook.prose import listing, squash
-from rackbook.units import format_size
 
 MAX_TEXT = 256 << 20  # every rank reads it in every launch, at a few MB a second
 MAX_ARRAYS = 2 << 30

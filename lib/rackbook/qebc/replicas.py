@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rackbook.errors import UsageError
-from rackbook.launch import hardware
-from rackbook.launch.rank import Rank
+from rackbook.launch.rank import Rank, hardware
 from rackbook.prose import listing
 from rackbook.qebc.spec import MAX_CPUS, Load
 

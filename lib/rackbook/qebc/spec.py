@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from rackbook import files, sheets
 from rackbook.errors import UsageError
+from rackbook.inputs import sheets
+from rackbook.inputs.paths import expand_user
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.values import between, choose, split
 from rackbook.prose import squash
 from rackbook.qebc import recorded
 from rackbook.qebc.tables import (
@@ -20,7 +23,6 @@ from rackbook.qebc.tables import (
     Table,
     read_tables,
 )
-from rackbook.spec import FieldError, between, choose, convert_fields, split
 
 BITS = {"int8": 8, "int4": 4, "int2": 2, "fp16": 16}
 UNSHARDED = ("eager", "script", "accelerated", "compile", "aot")
@@ -59,7 +61,7 @@ def _word_or_file(*words: str) -> Callable[[Any], str]:
     def convert(value: Any) -> str:
         if squash(str(value)) in words:
             return squash(str(value))
-        if not files.expand(str(value)).is_file():
+        if not expand_user(str(value)).is_file():
             raise UsageError(
                 f"{str(value)!r} is not {' or '.join(words)}, and no such file is found from "
                 f"{Path.cwd()}."
@@ -134,11 +136,11 @@ class Lookups:
 
     @property
     def table_file(self) -> Path | None:
-        return None if self.tables in ("dlrm", "uniform") else files.expand(self.tables)
+        return None if self.tables in ("dlrm", "uniform") else expand_user(self.tables)
 
     @property
     def recording(self) -> Path | None:
-        return None if self.ids in ("uniform", "zipf") else files.expand(self.ids)
+        return None if self.ids in ("uniform", "zipf") else expand_user(self.ids)
 
     def listed_tables(self) -> list[Table]:
         """The tables before the cap on their rows."""

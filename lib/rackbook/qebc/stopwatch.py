@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rackbook.launch import hardware
+from rackbook.launch.rank import hardware
 from rackbook.qebc.accelerated import Accelerated
 from rackbook.qebc.traffic import Shape, Traffic
 

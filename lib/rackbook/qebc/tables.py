@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rackbook import files, sheets
 from rackbook.errors import UsageError
+from rackbook.inputs import files, sheets
+from rackbook.inputs.values import between, choose
 from rackbook.prose import squash
-from rackbook.spec import between, choose
 
 MAX_TABLES = 10_000
 MAX_ROWS = 2_000_000_000  # on GPUs FBGEMM takes 32-bit ids

@@ -19,7 +19,7 @@ from torchrec.distributed.shard import _shard_modules
 from torchrec.distributed.types import ShardingPlan
 from torchrec.fx import symbolic_trace
 
-from rackbook.launch import hardware
+from rackbook.launch.rank import hardware
 from rackbook.qebc.accelerated import accelerate
 from rackbook.qebc.models import Model
 from rackbook.record.provenance import hostname

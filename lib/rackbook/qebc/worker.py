@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from rackbook.errors import UsageError, one_line
-from rackbook.launch import hardware
-from rackbook.launch.rank import Rank
+from rackbook.launch.rank import Rank, hardware
 from rackbook.qebc import memory
 from rackbook.qebc.replicas import Replicas
 from rackbook.qebc.spec import Lookups

@@ -1,4 +1,4 @@
-"""Telling earlier runs from other tools' files, where one parameter takes both."""
+"""Separating earlier runs from other tools' files, for a parameter that accepts both."""
 
 from collections.abc import Container, Iterable
 from contextlib import suppress
@@ -11,10 +11,10 @@ from rackbook.record.result import load
 
 
 def among(paths: Iterable[Path]) -> tuple[dict[Path, list[Path]], list[Path]]:
-    """The notebooks' folders that hold some of these files, and the files that are no run's.
+    """Return the result folders that hold some of these files, and the files outside any run.
 
-    Each folder comes with those that have its tables: itself, or an interleaved point's turns.
-    An attempt is left out where the one that replaced it has measured something.
+    Each result folder maps to the folders with its tables: itself, or the launches of an
+    interleaved point. An attempt is skipped if the attempt that replaced it has results.
     """
     is_result = cache(_is_result)
     places = {path: path.resolve() for path in paths}

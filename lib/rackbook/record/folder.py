@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from rackbook.errors import Error
-from rackbook.files import expand, natural
+from rackbook.errors import Error, UsageError, one_line
+from rackbook.inputs.paths import expand_user, natural
 
 FOLDER_VARIABLE = "RACKBOOK_FOLDER"  # how the runner tells a kernel where to write
 
@@ -21,12 +21,12 @@ _RESERVE_BYTES = 512 * 1024
 
 
 def safe_name(text: str) -> str:
-    """Users' text as the name of one folder."""
+    """Turn a user's text into a valid folder name."""
     return re.sub(r"[^\w=+.-]+", "_", text, flags=re.ASCII).strip(".")[:120] or "notebook"
 
 
 class RunFolder:
-    """The answer to one command: an index, and a folder for each notebook or sweep point."""
+    """The results of one command: an index, and a folder for each notebook or sweep point."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -43,13 +43,13 @@ class RunFolder:
 
     @classmethod
     def at(cls, out: Path | None) -> "RunFolder":
-        return cls(expand(out)) if out else cls.new()
+        return cls(expand_user(out)) if out else cls.new()
 
     def notebook(self, name: str) -> "Folder":
         return Folder(self.path / name)
 
     def foreign_pages(self) -> list[Path]:
-        """Files in the place of the index's that somebody else wrote."""
+        """An `index.html` or `junit.xml` in this folder that rackbook did not write."""
         marks = {
             self.index: b'<meta name="generator" content="rackbook">',
             self.junit: b'<testsuites name="rackbook"',
@@ -67,7 +67,7 @@ class RunFolder:
 
 
 class Folder:
-    """What one notebook leaves behind."""
+    """The folder with the results of one notebook."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -77,14 +77,14 @@ class Folder:
         self.tables = path / "tables"
         self.logs = path / "logs"
         self.launcher_log = self.logs / "launcher.log"
-        self.samples = path / "samples"  # as the ranks write them, until they are in a table
+        self.samples = path / "samples"  # raw files from the ranks, until they are in a table
         self.reserve = path / ".reserve"
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
 
     def launch(self, number: int) -> "Folder":
-        """One turn of an interleaved point."""
+        """The folder of one launch of an interleaved sweep point."""
         return Folder(self.path / f"launch-{number}")
 
     def launches(self) -> list["Folder"]:
@@ -103,30 +103,30 @@ class Folder:
                 self.path.rename(next(name for name in names if not name.exists()))
 
     def latest(self) -> "Folder":
-        """The attempt that took this one's place, or itself."""
+        """The attempt that replaced this one, or this one if none did."""
         return Folder(self.path.parent / self.path.name.partition(_ATTEMPT)[0])
 
     def hold_reserve(self) -> None:
-        """Set space aside, so that a disk that fills up still takes the status and the report."""
+        """Reserve space, so that the status and the report can be written if the disk fills up."""
         with whole(self.reserve) as path:
             path.write_bytes(os.urandom(_RESERVE_BYTES))
 
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """Turn the system's refusal to write into a cause and a remedy."""
+    """Turn a failed write into an error with a cause and a remedy."""
     try:
         yield
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = os.strerror(error.errno).lower() if error.errno else error
         remedy = "Free some space, or choose another" if full else "Choose a writable"
-        raise Error(f"cannot write {path}: {cause}. {remedy} folder with --out.") from None
+        raise Error(f"cannot write {path}: {cause}. {remedy} run folder (`--out`).") from None
 
 
 @contextmanager
 def whole(path: Path) -> Iterator[Path]:
-    """Give a temporary path to write, which becomes `path` once it is all there."""
+    """Write a file atomically: yield a temporary path, and then rename it to `path`."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with explained(path):
@@ -151,3 +151,8 @@ def comes_true(is_there: Callable[[], object]) -> bool:
             return False
         time.sleep(0.5)
     return True
+
+
+def damaged(path: Path, error: Exception) -> UsageError:
+    cause = one_line(error)[:160]
+    return UsageError(f"{path} is damaged ({cause}). Copy it again from the original run.")

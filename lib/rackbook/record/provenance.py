@@ -33,7 +33,7 @@ def tuning_variables(environment: Mapping[str, str] = os.environ) -> dict[str, s
 
 
 def hostname() -> str:
-    """This node's name, as Slurm spells it where there is Slurm."""
+    """This node's name, as the scheduler spells it if there is one."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
 
 
@@ -48,7 +48,7 @@ def driver() -> dict[str, Any]:
             "commit": _commit(),
             "python": platform.python_version(),
         },
-        "variables": tuning_variables(),  # until the ranks tell theirs
+        "variables": tuning_variables(),  # replaced by those of the ranks
         "shell": tuning_variables(),
     }
 

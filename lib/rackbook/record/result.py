@@ -3,92 +3,31 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping, MappingView, Sequence, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from rackbook.errors import UsageError, one_line
-from rackbook.files import natural
-from rackbook.prose import listing, suggest
-from rackbook.record.folder import Folder, RunFolder, write_text
+from rackbook.errors import UsageError
+from rackbook.inputs.units import label
+from rackbook.prose import count, listing
+from rackbook.record.findings import Finding, Level
+from rackbook.record.folder import Folder, RunFolder, damaged, write_text
+from rackbook.record.json_values import plain
 from rackbook.record.secrets import Secrets
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
+_NOTES_WITHOUT_ANSWER = 10
 
 Status = Literal["running", "passed", "failed", "skipped", "interrupted"]
-Level = Literal["problem", "warning", "info"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that the reader should know. A `problem` says that what was measured is broken."""
-
-    level: Level
-    code: str  # stable, for programs to match on
-    text: str  # a sentence with its numbers, and what to do next
-    subjects: Sequence[Any] = ()  # the nodes, ranks or sizes meant
-
-    def __post_init__(self) -> None:
-        if self.level not in (levels := get_args(Level)):
-            raise UsageError(
-                f"a finding has no level {self.level!r}. {suggest(self.level, levels)}"
-            )
-        subjects = [self.subjects] if isinstance(self.subjects, str) else self.subjects
-        object.__setattr__(self, "subjects", plain(list(subjects)))
-
-    def __getitem__(self, name: str) -> Any:
-        """A finding also reads as it does in `result.json`."""
-        return vars(self)[name]
-
-
-def at_most(findings: Iterable[Finding], most: int = 8) -> list[Finding]:
-    """Findings once each, with those of one kind past the first few rolled into one."""
-    kinds: dict[tuple[Level, str], dict[str, Finding]] = {}
-    for finding in findings:
-        kinds.setdefault((finding.level, finding.code), {})[finding.text] = finding
-    kept = []
-    for (level, code), texts in kinds.items():
-        alike = list(texts.values())
-        kept += alike[:most]
-        if rest := alike[most:]:
-            subjects = list(dict.fromkeys(s for finding in rest for s in finding.subjects))
-            text = f"{len(rest):,} more findings like these ({code}) concern {listing(subjects)}."
-            kept.append(Finding(level, code, text, subjects))
-    return kept
 
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-
-
-def plain(value: Any) -> Any:
-    """A value as JSON holds it: sequences and sets as lists, and what is foreign as text."""
-    return json.loads(json.dumps(value, default=_familiar, skipkeys=True), parse_constant=str)
-
-
-def _familiar(value: Any) -> Any:
-    if isinstance(value, range | MappingView):
-        return list(value)  # type: ignore[arg-type]
-    if isinstance(value, Set):
-        return sorted(value, key=natural)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def label(name: str, value: Any) -> str:
-    """A parameter's value in a title, a tick or a folder's name."""
-    if isinstance(value, list):
-        return ",".join(label(name, item) for item in value)
-    if isinstance(value, dict):
-        return ",".join(f"{key}={item}" for key, item in value.items())
-    if isinstance(value, int) and value >= 1024 and name.endswith(("bytes", "sizes")):
-        power = max(power for power in range(5) if value % 1024**power == 0)
-        return f"{value // 1024**power}{' KMGT'[power]}".strip()
-    return str(value)
 
 
 @dataclass
@@ -101,10 +40,11 @@ class Result:
     error: str | None = None  # why it did not pass
     started: str = field(default_factory=now)
     finished: str | None = None
-    point: dict[str, Any] = field(default_factory=dict)  # its place in a sweep
+    point: dict[str, Any] = field(default_factory=dict)  # the swept parameters
     parameters: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict, repr=False)
     findings: list[Finding] = field(default_factory=list)
+    answer: str | None = None  # to the notebook's question, in one sentence
 
     @property
     def tables(self) -> Mapping[str, "pd.DataFrame"]:
@@ -121,8 +61,14 @@ class Result:
         return any(finding.level == "problem" for finding in self.findings)
 
     @property
+    def outcome(self) -> str:
+        """The status for display. A run that found a problem is never shown as "passed"."""
+        problems = sum(finding.level == "problem" for finding in self.findings)
+        return count(problems, "problem") if self.status == "passed" and problems else self.status
+
+    @property
     def labels(self) -> dict[str, str]:
-        """Its place in a sweep, as people read it."""
+        """The swept parameters, formatted for display."""
         return {name: label(name, value) for name, value in self.point.items()}
 
     @property
@@ -133,9 +79,19 @@ class Result:
         return (end - start).total_seconds()
 
     def add(self, *findings: Finding) -> None:
-        """Keep findings once each, the gravest first."""
+        """Add findings without duplicates, sorted with the most severe first."""
         self.findings += [finding for finding in findings if finding not in self.findings]
         self.findings.sort(key=lambda finding: get_args(Level).index(finding.level))
+
+    def findings_by_priority(self) -> tuple[list[Finding], list[Finding]]:
+        """Split the findings into those to show at once, and notes to show on request.
+
+        Without an answer, the first few notes are all that there is to read, so they are shown.
+        """
+        shown = [finding for finding in self.findings if finding.text != self.error]
+        notes = [it for it in shown if it.level == "info" and it.code != "expectation-met"]
+        notes = notes if self.answer else notes[_NOTES_WITHOUT_ANSWER:]
+        return [finding for finding in shown if finding not in notes], notes
 
     def end(self, status: Status, error: str | None = None) -> None:
         self.status, self.error, self.finished = status, error, now()
@@ -148,7 +104,13 @@ class Result:
 
 
 def load(notebook_folder: str | os.PathLike[str]) -> Result:
-    """Open the folder that one notebook left: the one that holds `result.json`."""
+    """Open the results of one notebook, from the folder that holds its `result.json`.
+
+    The result has `status`, `error`, `answer`, `parameters`, `environment`, `findings`, and
+    `tables`, which maps the name of each saved table to a DataFrame:
+
+        rackbook.load("outputs/first/collectives").tables["summary"]
+    """
     folder = Folder(Path(notebook_folder))
     if not folder.result.is_file():
         inside = listing(found.path for found in RunFolder(folder.path).notebooks())
@@ -164,7 +126,7 @@ def load(notebook_folder: str | os.PathLike[str]) -> Result:
 
 
 def load_all(folders: Iterable[Folder]) -> list[Result]:
-    """The results that are there. A requeued job may move its last attempt aside at any time."""
+    """Load the results that exist. A requeued job may move its last attempt aside at any time."""
     results = []
     for folder in folders:
         try:
@@ -197,8 +159,3 @@ def read_notebook(path: Path) -> Any:
         return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
     except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
         raise damaged(path, error) from None
-
-
-def damaged(path: Path, error: Exception) -> UsageError:
-    cause = one_line(error)[:160]
-    return UsageError(f"{path} is damaged ({cause}). Copy it again from where it was written.")

@@ -10,9 +10,9 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from rackbook.errors import UsageError
+from rackbook.inputs.units import label
 from rackbook.prose import listing, suggest
-from rackbook.record.folder import Folder, whole
-from rackbook.record.result import damaged, label
+from rackbook.record.folder import Folder, damaged, whole
 from rackbook.record.secrets import Secrets
 
 METRICS = {
@@ -67,9 +67,9 @@ def check(folder: Folder) -> None:
 
 
 def typed(rows: Any, columns: Mapping[str, str], **absent: Any) -> pd.DataFrame:
-    """Rows with just these columns, of these types, even when there are none.
+    """Build a DataFrame with exactly these columns and types, even if there are no rows.
 
-    A column that no row has is empty, or else filled as `absent` says.
+    A column that no row has is empty, unless `absent` gives a value for it.
     """
     frame = pd.DataFrame(rows).reindex(columns=list(columns))
     filled = {name: value for name, value in absent.items() if frame[name].isna().all()}
@@ -77,7 +77,7 @@ def typed(rows: Any, columns: Mapping[str, str], **absent: Any) -> pd.DataFrame:
 
 
 def per_launch(metrics: pd.DataFrame) -> pd.DataFrame:
-    """Metrics with one row a launch, even where each of its ranks gave one."""
+    """Metrics with one row per launch, even if each rank recorded its own value."""
     keys = ["case", "x", "subject", "metric", "unit", "better", "launch"]
     named = metrics.fillna(dict.fromkeys(["case", "subject", "metric", "unit"], ""))
     grouped = named.groupby(keys, sort=False, dropna=False)
@@ -85,19 +85,19 @@ def per_launch(metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def x_label(x: float) -> str:
-    """A place on a curve. Its unit is not recorded, so 2^20 is `1M`, as it is typed."""
+    """Format an x value. Its unit is not recorded, so 2^20 is shown as it is typed: `1M`."""
     return label("sizes", int(x)) if x >= 1024 and x % 1024 == 0 else f"{x:,.10g}"
 
 
 def case_name(row: Any) -> str:
-    """A row of metrics, apart from its metric: `all_reduce at 8M, node3`."""
+    """Name the case of a row of metrics: `all_reduce at 8M, node3`."""
     place = "" if pd.isna(row.x) else f" at {x_label(row.x)}"
     return f"{row.case}{place}" + (f", {row.subject}" if row.subject else "")
 
 
 def save(folder: Folder, name: str, table: pd.DataFrame, secrets: Secrets) -> None:
     if not re.fullmatch(r"\w[\w-]{0,99}", name):
-        raise UsageError(f"{name!r} cannot name a table. Use letters, digits, _ and -.")
+        raise UsageError(f"{name!r} is not a valid table name. Use letters, digits, _ and -.")
     table = _as_metrics(_flat(table)) if name == "metrics" else _flat(table)
     record = pa.Table.from_pandas(_map_text(table, secrets.hide), preserve_index=False)
     with whole(folder.tables / f"{name}.parquet") as path:
@@ -110,7 +110,7 @@ def save(folder: Folder, name: str, table: pd.DataFrame, secrets: Secrets) -> No
 
 
 def _flat(table: pd.DataFrame) -> pd.DataFrame:
-    """What `groupby`, `describe`, `agg` or `cut` made, as columns with one name each."""
+    """Flatten the output of `groupby`, `describe`, `agg` or `cut` to plain, named columns."""
     table = pd.DataFrame(table)  # a Series too
     names = [
         "_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
@@ -134,10 +134,12 @@ def _is_column(labels: pd.Index, table: pd.DataFrame) -> bool:
 
 
 def _as_metrics(table: pd.DataFrame) -> pd.DataFrame:
-    """The one shape that every benchmark shares."""
+    """Check and convert the `metrics` table, whose columns are the same for every benchmark."""
     table = table.assign(**{name: fill for name, fill in _OPTIONAL.items() if name not in table})
     if missing := [name for name in METRICS if name not in table]:
-        raise UsageError(f"the metrics table lacks {listing(missing)}. Add with .assign(...).")
+        raise UsageError(
+            f"the metrics table has no column {listing(missing)}. Add it with .assign()."
+        )
     if not table["better"].isin(["higher", "lower"]).all():
         raise UsageError("in the metrics table, `better` must be 'higher' or 'lower'.")
     return table[list(METRICS)].astype(METRICS)

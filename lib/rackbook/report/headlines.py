@@ -6,12 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from rackbook import stats
+from rackbook.inputs.units import format_number
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, Result
+from rackbook.record.findings import Finding
+from rackbook.record.result import Result
 from rackbook.record.tables import per_launch, x_label
 from rackbook.report import environment
-from rackbook.units import format_number
+from rackbook.stats.variation import MIN_LAUNCHES, stragglers
 
 _MOST_SERIES = 14
 _MOST_PANELS = 9
@@ -116,7 +117,7 @@ def standing_out(results: Sequence[Result]) -> list[Finding]:
     evidence: dict[str, list[str]] = {}
     for (case, metric, better), group in rows.groupby(["case", "metric", "better"], sort=False):
         launches = group.groupby("who")["value"].agg(list).to_dict()
-        for who, ratio in stats.stragglers(launches, better).items():
+        for who, ratio in stragglers(launches, better).items():
             evidence.setdefault(who, []).append(f"{case}'s {metric} is {ratio:.2f} × the median")
     nodes = dict(zip(rows["who"], rows["node"], strict=True))
     findings = [
@@ -129,7 +130,7 @@ def standing_out(results: Sequence[Result]) -> list[Finding]:
         )
         for who, lines in evidence.items()
     ]
-    enough = rows.groupby("who")["launch"].nunique() >= stats.MIN_LAUNCHES
+    enough = rows.groupby("who")["launch"].nunique() >= MIN_LAUNCHES
     if enough.sum() < 3:
         text = "Inconclusive: naming a node takes three nodes, each with three complete launches."
     else:

@@ -12,4 +12,4 @@ if TYPE_CHECKING:
     from rackbook.serving.points import summarize
     from rackbook.serving.spec import Sweep
 
-__all__, __getattr__ = exports(__name__)
+__all__, __getattr__, __dir__ = exports(__name__)

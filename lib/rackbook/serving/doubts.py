@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from rackbook.inputs.units import format_number
 from rackbook.prose import count, listing
-from rackbook.record.result import Finding, Level
+from rackbook.record.findings import Finding, Level
 from rackbook.serving.points import CUT_OFF, FILLED, is_overloaded
-from rackbook.units import format_number
 
 _OFF = 0.1  # how far a length may be from the one asked for
 _DRAINING = 0.15

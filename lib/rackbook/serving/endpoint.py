@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import SplitResult, quote, quote_plus, unquote, unquote_plus, urlsplit
 
 from rackbook.errors import UsageError
+from rackbook.inputs.values import pairs
 from rackbook.record.secrets import HIDDEN, tokens_in
-from rackbook.spec import pairs
 
 _ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 _NAMED = re.compile(r"(?:([\w.+ -]+)=)?(.*)", re.S)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from rackbook import stats
+from rackbook.inputs.units import format_number
 from rackbook.prose import listing
-from rackbook.record.result import Finding, at_most
+from rackbook.record.findings import Finding, at_most
 from rackbook.serving import frontier
 from rackbook.serving.doubts import at, doubts
 from rackbook.serving.frontier import SPEED
 from rackbook.serving.points import GOOD_SHARE, Measurement, is_overloaded, summarize
 from rackbook.serving.spec import Sweep
-from rackbook.units import format_number
+from rackbook.stats.variation import MIN_LAUNCHES, spread
 
 _UNSTABLE = 0.2
 _UNLIKE = 1.25  # lengths this far apart are different workloads
@@ -87,7 +87,7 @@ def _limits(name: str, points: pd.DataFrame, sweep: Sweep, at_top: bool) -> Iter
 
 def _unstable(name: str, launches: pd.DataFrame) -> Iterator[Finding]:
     closed = launches[launches["rate"].isna()]  # in an open loop, chance arrivals set the pace
-    spreads = closed.groupby("load")["output_tokens_per_s"].agg(lambda v: stats.spread(list(v)))
+    spreads = closed.groupby("load")["output_tokens_per_s"].agg(lambda v: spread(list(v)))
     if len(wide := spreads[spreads > _UNSTABLE]):
         text = (
             f"{name}: launches differ by up to {wide.max():.0%} in throughput at "
@@ -116,7 +116,7 @@ def _comparison(summary: pd.DataFrame, launches: pd.DataFrame, sweep: Sweep) -> 
     if sweep.max_ttft_ms or sweep.max_itl_ms:
         verdicts[:0] = _within_limits(points, by, unit, margin)
     yield from verdicts
-    if points["launches"].min() < stats.MIN_LAUNCHES and any(v.code != "level" for v in verdicts):
+    if points["launches"].min() < MIN_LAUNCHES and any(v.code != "level" for v in verdicts):
         text = "Some points have under three launches, so a narrow win may be chance."
         yield Finding("info", "few-launches", text)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rackbook import files
+from rackbook.inputs import files
 from rackbook.serving.points import STATISTICS
 
 Point = dict[str, Any]
@@ -248,7 +248,7 @@ def _read_numbers(metrics: dict[str, Any]) -> None:
 
 def _csv_load(metrics: dict[str, Any], path: Path) -> Point:
     """A CSV file does not state its load. Its twin in JSON does, and often its folder's name."""
-    with suppress(ValueError, *files.READ_ERRORS):
+    with suppress(ValueError, OSError):
         for twin in read(path.with_suffix(".json")) if path.suffix != ".json" else ():
             kept = ("model", "concurrency", "rate", "asked_input_tokens", "asked_output_tokens")
             return {name: twin.get(name) for name in kept}

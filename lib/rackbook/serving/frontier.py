@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from rackbook import stats
+from rackbook.stats.variation import spread
 
 SPEED = "tokens_per_s_per_user"
 KNEE_SHARE = 0.9  # of the peak
@@ -64,7 +64,7 @@ class Lead(NamedTuple):
 def margin(launches: pd.DataFrame) -> float:
     """How far apart two figures must be: further than the launches of one point usually are."""
     points = sound(launches).groupby(["deployment", "load"])[["output_tokens_per_s", SPEED]]
-    spreads = points.agg(lambda values: stats.spread(list(values.fillna(0))))
+    spreads = points.agg(lambda values: spread(list(values.fillna(0))))
     return float(max(_LEAST_MARGIN, *spreads.groupby("deployment").median().max()))
 
 

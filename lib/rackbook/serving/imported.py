@@ -8,11 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from rackbook import files
 from rackbook.errors import UsageError
+from rackbook.inputs.paths import find_files
 from rackbook.prose import listing
 from rackbook.record import earlier
-from rackbook.record.result import Finding, Result, load
+from rackbook.record.findings import Finding
+from rackbook.record.result import Result, load
 from rackbook.serving import formats, places, points
 from rackbook.serving.formats import Point
 from rackbook.serving.spec import Sweep
@@ -23,7 +24,7 @@ _SUMS = re.compile(r"profile_export_aiperf_.*|summary\.csv")
 
 def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFrame, list[Finding]]:
     """The points in the sweep's `results`, under names that are not `taken`."""
-    runs, others = earlier.among(files.find(sweep.results or ()))
+    runs, others = earlier.among(find_files(sweep.results or ()))
     read: dict[Path, list[Point]] = {}
     damaged: dict[Path, str] = {}
     for path in others:
@@ -31,7 +32,7 @@ def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFram
             read[path] = formats.read(path)
             if any("output_tokens_per_s" not in point for point in read[path]):
                 raise ValueError("its throughput is not a number")
-        except (ValueError, *files.READ_ERRORS) as error:
+        except (ValueError, OSError) as error:
             read.pop(path, None)
             damaged[path] = f"{path} ({error})"
 

@@ -8,10 +8,10 @@ import pandas as pd
 
 from rackbook.errors import UsageError
 from rackbook.launch.job import Job
-from rackbook.progress import Progress
+from rackbook.notebook.progress import Progress
 from rackbook.prose import listing, suggest
+from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder
-from rackbook.record.result import Finding
 from rackbook.run import Run
 from rackbook.serving import points, small_model
 from rackbook.serving.doubts import TEMPLATE_TOKENS

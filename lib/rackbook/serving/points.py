@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rackbook.record.result import Finding
+from rackbook.inputs.units import format_number
+from rackbook.record.findings import Finding
 from rackbook.record.tables import typed
-from rackbook.units import format_number
 
 TIMES = ("ttft_ms", "itl_ms", "latency_ms")
 STATISTICS = {"mean": None, "p50": 0.5, "p90": 0.9, "p99": 0.99}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rackbook.errors import Error
 from rackbook.prose import listing, suggest
-from rackbook.record.result import Finding
+from rackbook.record.findings import Finding
 from rackbook.serving.endpoint import Endpoint
 from rackbook.serving.pool import Clients, Row
 from rackbook.serving.prompts import Prompts

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rackbook import files
 from rackbook.errors import UsageError
+from rackbook.inputs import files
+from rackbook.inputs.paths import expand_user
 
 MAX_LINES = 1_000_000
 MAX_BYTES = 1 << 30  # each client process holds them all
@@ -101,8 +102,8 @@ def _shuffled(file: str, seed: int) -> list[Prompt]:
 
 def read(path: Path, most: int = MAX_LINES) -> list[Prompt]:
     """The first `most` prompts of a JSON Lines file."""
-    with files.reading(path), files.open_text(files.expand(path)) as text:
-        if files.expand(path).stat().st_size > MAX_BYTES:
+    with files.reading(path), files.open_text(expand_user(path)) as text:
+        if expand_user(path).stat().st_size > MAX_BYTES:
             raise UsageError("it is over 1 GiB, the limit. Take its first lines, with `head`.")
         lines = ((number, line.strip(" \t\n\ufeff\x1a")) for number, line in enumerate(text, 1))
         filled = islice(((number, line) for number, line in lines if line), most)

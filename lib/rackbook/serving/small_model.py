@@ -13,8 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rackbook.errors import Error
-from rackbook.launch import hardware, probe, processes
-from rackbook.progress import say
+from rackbook.launch import processes
+from rackbook.launch.rank import hardware, probe
+from rackbook.notebook.progress import say
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

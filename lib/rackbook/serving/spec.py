@@ -11,18 +11,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from rackbook.errors import UsageError
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.units import parse_share
+from rackbook.inputs.values import Files, Unquoted, between, convert, pairs, split
 from rackbook.serving import endpoint, prompts
-from rackbook.spec import (
-    FieldError,
-    Files,
-    Unquoted,
-    between,
-    convert,
-    convert_fields,
-    pairs,
-    split,
-)
-from rackbook.units import parse_share
 
 MAX_POINTS = 100
 MAX_REQUESTS = 1_000_000  # at one point

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from rackbook.launch import hardware
 from rackbook.launch.job import Job
-from rackbook.progress import Progress
-from rackbook.record.result import Finding
+from rackbook.launch.rank import hardware
+from rackbook.notebook.progress import Progress
+from rackbook.record.findings import Finding
 from rackbook.serving import points, preflight, prompts
 from rackbook.serving.endpoint import Endpoint
 from rackbook.serving.pool import Clients, Row

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rackbook import files
 from rackbook.errors import UsageError
+from rackbook.inputs.paths import expand_user
 from rackbook.serving.pool import Row
 from rackbook.serving.prompts import Prompts
 
@@ -14,7 +14,7 @@ def load_tokenizer(name: str) -> Any:
         from tokenizers import Tokenizer
     except ImportError:
         raise UsageError("tokenizer: this needs `pip install tokenizers`.") from None
-    path = files.expand(name)
+    path = expand_user(name)
     try:
         if path.exists():
             tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))

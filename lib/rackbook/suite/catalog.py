@@ -8,10 +8,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rackbook import spec
 from rackbook.errors import UsageError
+from rackbook.inputs import spec
 from rackbook.launch.job import Job
-from rackbook.parameters import Parameter, declared
+from rackbook.notebook.parameters import Parameter, declared
 from rackbook.prose import squash, suggest
 from rackbook.record.provenance import CHECKOUT, PACKAGE
 

@@ -7,31 +7,32 @@ from dataclasses import replace
 from pathlib import Path
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import slurm
-from rackbook.progress import say
+from rackbook.launch.slurm import queue
+from rackbook.notebook.progress import say
 from rackbook.record.folder import RunFolder, comes_true
 from rackbook.record.result import Result, load_all
-from rackbook.suite import batch, follow, runner
+from rackbook.suite import follow, runner
 from rackbook.suite.plan import BatchJob, Plan
+from rackbook.suite.slurm import batch
 
 Show = Callable[[Result], None]
 
 
 def run_here(plan: Plan, show: Show) -> None:
-    slurm.refuse_several_tasks()
+    queue.refuse_several_tasks()
     if plan.each_node:
         plan.refuse_secrets()
-        if not slurm.job_id():
+        if not queue.job_id():
             raise UsageError("--each-node needs a job's nodes. Add --slurm, or run it in salloc.")
     launchers = [point.parameters.get("launcher") for point in plan.points]
-    if plan.interleave and "slurm" in launchers and not slurm.job_id():
+    if plan.interleave and "slurm" in launchers and not queue.job_id():
         raise UsageError("--interleave needs one allocation. Add --slurm, or run it in salloc.")
     _claim(plan)
     runner.run_points(plan, plan.points, show)
 
 
 def submit(plan: Plan, scripts: dict[str, str]) -> None:
-    slurm.require("sbatch")
+    queue.require("sbatch")
     _claim(plan)
     for job in plan.jobs:
         _submit(plan, job, scripts[job.script])
@@ -64,7 +65,7 @@ def resume(plan: Plan, show: Show) -> None:
         raise UsageError(f"the notebook of {gone[0].name} is not here. Start it with rackbook run.")
     replace(plan, points=left).refuse_secrets()
     if plan.jobs:
-        slurm.require("sbatch")
+        queue.require("sbatch")
     plan.start_over(left)
     for job in plan.jobs:
         if any(point.name in job.points for point in left):
@@ -124,7 +125,7 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
 
 def run_node(path: Path, name: str) -> None:
     """One node's part in --each-node."""
-    from rackbook.suite import each_node
+    from rackbook.suite.slurm import each_node
 
     host, plan = each_node.narrow_to_this_node(), _read_when_visible(path)
     point = each_node.on_node(next(point for point in plan.points if point.name == name), host)

@@ -58,7 +58,7 @@ def _node() -> Iterator[Check]:
         result = Result(Folder(Path(scratch)), "doctor", environment=driver())
         result.folder.create()
         try:
-            Cluster(Job(launcher="local"), result)
+            Cluster(Job(launcher="local"), result, print)
         except Error as error:
             yield Check("ranks", "broken", str(error).partition(" Its log:")[0])
     for node in result.environment.get("nodes", []):

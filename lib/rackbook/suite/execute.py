@@ -17,7 +17,8 @@ from rackbook.errors import Error, describe, one_line
 from rackbook.launch.processes import describe_exit, last_line
 from rackbook.record import provenance
 from rackbook.record.folder import Folder, write_text
-from rackbook.record.result import Result, Status, load, plain
+from rackbook.record.json_values import plain
+from rackbook.record.result import Result, Status, load
 from rackbook.record.secrets import Secrets
 from rackbook.report.page import write_report
 from rackbook.suite.interrupts import Interrupts

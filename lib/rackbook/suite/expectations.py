@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from rackbook.errors import UsageError
+from rackbook.inputs.units import format_number, unit_factor
 from rackbook.prose import count, listing, squash, suggest
-from rackbook.record.result import Finding, Result
+from rackbook.record.findings import Finding
+from rackbook.record.result import Result
 from rackbook.suite.rules import Rule, parse
-from rackbook.units import format_number, unit_factor
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rackbook.errors import Error
-from rackbook.launch import slurm
 from rackbook.launch.processes import last_line
-from rackbook.progress import say
+from rackbook.launch.slurm import queue
+from rackbook.notebook.progress import say
 from rackbook.prose import listing
 from rackbook.record.folder import comes_true
 from rackbook.record.provenance import hostname, output_of
@@ -36,7 +36,7 @@ class State:
     @classmethod
     def of(cls, job: str, script: str = "") -> "State":
         """On another cluster, or once ids wrap, the id is a stranger's: `script` tells."""
-        fields = slurm.queued(job, "%T", "%r", "%N", "%o")
+        fields = queue.queued(job, "%T", "%r", "%N", "%o")
         if not fields or not fields[3].endswith(script):
             return cls("GONE")
         return cls(fields[0], "" if fields[1] == "None" else fields[1], fields[2])
@@ -114,7 +114,7 @@ def _settle_job(plan: Plan, job: BatchJob) -> State:
             f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Hold its "
             "nodes, GPUs and time against `sinfo`, and ask for less."
         )
-    elif state.name != "RUNNING" and (down := slurm.down_among(",".join(hosts))):
+    elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts))):
         cause = f"{listing(down)} failed while it ran the notebook of Slurm job {job.id}. Check it."
     elif state.name == "PENDING" and any(result.status == "failed" for result in results):
         cause = f"Slurm job {job.id} failed before this could run, and its requeue was cancelled."
@@ -137,7 +137,7 @@ def _settle_job(plan: Plan, job: BatchJob) -> State:
 
 
 def _is_hopeless(job: str, reason: str) -> bool:
-    nodes, partition = slurm.queued(job, "%D", "%P") or ("0", "")
+    nodes, partition = queue.queued(job, "%D", "%P") or ("0", "")
     if "," in partition:  # the reason is that of only one of them
         return False
     if reason == "PartitionNodeLimit":  # also given while some of its nodes are merely down
@@ -171,7 +171,7 @@ def wait(plan: Plan, deadline: float = float("inf"), tell: Callable[[str], None]
     while time.monotonic() < deadline:
         try:
             states = settle(plan)
-        except slurm.NoAnswer as error:  # a busy controller does not end the job
+        except queue.NoAnswer as error:  # a busy controller does not end the job
             tell(str(error))
             time.sleep(30)
             continue

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from rackbook.progress import say
+from rackbook.notebook.progress import say
 from rackbook.record import tables
 from rackbook.record.folder import RunFolder
 from rackbook.record.result import Result, now

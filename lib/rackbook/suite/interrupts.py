@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from rackbook.launch import slurm
+from rackbook.launch.slurm import queue
 from rackbook.record.result import Status
 
 GRACE_S = 20  # for a notebook to draw what it has; Slurm's default wait before SIGKILL is 30 s
@@ -14,7 +14,7 @@ _CAUSES = {
     signal.SIGTERM: "interrupted by SIGTERM.",
     signal.SIGHUP: "interrupted, because the terminal closed.",
     signal.SIGUSR2: "interrupted, because the run was stopped.",
-    signal.SIGUSR1: slurm.TIME_IS_UP,
+    signal.SIGUSR1: queue.TIME_IS_UP,
 }
 
 
@@ -43,7 +43,7 @@ class Interrupts:
         if self.cause is None:
             self.cause = _CAUSES.get(signal.Signals(number), "interrupted by a signal.")
             if number == signal.SIGTERM:
-                self.status, self.cause = slurm.why_ending() or (self.status, self.cause)
+                self.status, self.cause = queue.why_ending() or (self.status, self.cause)
             signal.alarm(GRACE_S)
             self.on_stop()
         elif number in (signal.SIGINT, signal.SIGALRM):

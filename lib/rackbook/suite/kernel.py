@@ -13,8 +13,8 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 
-from rackbook import progress
 from rackbook.launch import processes
+from rackbook.notebook import progress
 from rackbook.record.folder import FOLDER_VARIABLE, Folder, explained
 
 # At exit ipykernel stops the thread that sends output before its control thread, which may be

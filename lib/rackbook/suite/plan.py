@@ -9,17 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from rackbook.errors import UsageError
-from rackbook.record.folder import Folder, RunFolder, write_text
-from rackbook.record.result import (
-    FORMAT,
-    Finding,
-    Result,
-    Status,
-    damaged,
-    load_all,
-    plain,
-    read_record,
-)
+from rackbook.record.findings import Finding
+from rackbook.record.folder import Folder, RunFolder, damaged, write_text
+from rackbook.record.json_values import plain
+from rackbook.record.result import FORMAT, Result, Status, load_all, read_record
 from rackbook.record.secrets import HIDDEN, Secrets
 from rackbook.suite import expectations
 from rackbook.suite.points import Point
@@ -127,7 +120,7 @@ class Plan:
         return expectations.judge(result, self.expect, only_notebook=only_notebook)
 
     def write_index(self) -> list[Finding]:
-        from rackbook.report.index import write_index
+        from rackbook.suite.index import write_index
 
         if foreign := self.run.foreign_pages():
             raise UsageError(

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from rackbook import spec, stats
 from rackbook.errors import UsageError
+from rackbook.inputs import spec
+from rackbook.inputs.units import label
+from rackbook.inputs.values import Files, pairs, split
 from rackbook.launch.job import Job, Variables
-from rackbook.parameters import refuse_stale
+from rackbook.notebook.parameters import refuse_stale
 from rackbook.prose import listing, squash, suggest
 from rackbook.record.folder import safe_name
+from rackbook.record.json_values import plain
 from rackbook.record.provenance import is_tuning
-from rackbook.record.result import label, plain
 from rackbook.record.secrets import Secrets
+from rackbook.stats.variation import GOOD_LAUNCHES
 from rackbook.suite.catalog import FOLDER, Notebook
 from rackbook.suite.settings import Setting
 
@@ -70,7 +73,7 @@ def points(
 def _with_launches(point: Point) -> Point:
     if "launches" in point.given:
         return point
-    launches = max(stats.GOOD_LAUNCHES, point.parameters.get("launches") or 0)
+    launches = max(GOOD_LAUNCHES, point.parameters.get("launches") or 0)
     parameters = point.parameters | {"launches": launches}
     return replace(point, parameters=parameters, given=[*point.given, "launches"])
 
@@ -97,14 +100,14 @@ def _after(earlier: Setting | None, later: Setting, notebook: Notebook) -> Setti
         return later
     if later.key == "env" and not later.swept:
         return replace(later, value=_check_env(earlier) | _check_env(later))
-    if not earlier.origin and (later.swept or kind in (spec.Files, spec.Files | None)):
-        return replace(later, value=[*spec.split(earlier.value), *spec.split(later.value)])
+    if not earlier.origin and (later.swept or kind in (Files, Files | None)):
+        return replace(later, value=[*split(earlier.value), *split(later.value)])
     return later
 
 
 def _check_env(setting: Setting) -> dict[str, Any]:
     try:
-        return spec.pairs(setting.value)
+        return pairs(setting.value)
     except UsageError as error:
         raise setting.refuse(f"env: {error}") from None
 
@@ -145,7 +148,7 @@ def _check(notebook: Notebook, chosen: dict[str, Setting]) -> dict[str, Any]:
                 values[key] = spec.convert_field(key, setting.value, kinds[key])
         for key in (key for key in chosen if key not in kinds):
             variable = spec.convert_field(key, {key: chosen[key].value}, Variables)
-            values["env"] = spec.pairs(values.get("env") or {}) | variable
+            values["env"] = pairs(values.get("env") or {}) | variable
         defaults = {name: p.default for name, p in notebook.parameters.items()}
         changed = [
             k for k, it in chosen.items() if defaults.get(k) not in (it.value, values.get(k))

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rackbook.change.differences import Difference, between
 from rackbook.errors import UsageError
-from rackbook.launch import hardware, site
+from rackbook.launch import site
+from rackbook.launch.rank import hardware
 from rackbook.record import provenance
 from rackbook.record.folder import RunFolder, safe_name
 from rackbook.record.result import Result, read_notebook

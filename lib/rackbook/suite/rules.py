@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rackbook import files
 from rackbook.errors import UsageError
+from rackbook.inputs import files
+from rackbook.inputs.paths import expand_user
+from rackbook.inputs.units import parse_size
 from rackbook.prose import squash, suggest
-from rackbook.units import parse_size
 
 MAX_RULES = 1_000
 
@@ -75,8 +76,8 @@ def read(options: Sequence[str], notebooks: Sequence[str]) -> list[str]:
     for option in options:
         if re.search("[<>=≥≤]|at (least|most)", option) and not Path(option[:255]).is_file():
             rules.append(parse(option).text)
-        elif files.expand(option[:255]).exists():
-            rules += _in_file(files.expand(option))
+        elif expand_user(option[:255]).exists():
+            rules += _in_file(expand_user(option))
         else:
             raise UsageError(
                 f"--expect {option!r} is no file, and no rule. A rule needs quotes, or the shell "

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import slurm
-from rackbook.progress import say
+from rackbook.launch.slurm import queue
+from rackbook.notebook.progress import say
 from rackbook.record.folder import explained
 from rackbook.record.provenance import hostname
 from rackbook.record.result import Result, load
@@ -56,9 +56,9 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
     """Run each point. A failure does not stop the next one; an interrupt does."""
     if not points:
         return
-    with Interrupts() as interrupts, slurm.time_limit_signal():
-        from rackbook.suite.each_node import fan_out  # papermill takes a second to import
+    with Interrupts() as interrupts, queue.time_limit_signal():
         from rackbook.suite.execute import execute
+        from rackbook.suite.slurm.each_node import fan_out
 
         # One node of --each-node leaves the index to the runner that started them all.
         index = (lambda: None) if "node" in points[0].swept else plan.write_index

@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from rackbook import files, spec
 from rackbook.errors import UsageError
+from rackbook.inputs import files
+from rackbook.inputs.values import Unquoted, split
 from rackbook.prose import squash
 
 _MOST_VALUES = 100_000  # YAML's aliases let a small file stand for billions
@@ -31,7 +32,7 @@ def from_options(options: Sequence[str], *, swept: bool = False) -> Iterator[Set
         if not equals or not key.strip():
             form = "--sweep KEY=A,B" if swept else "-p KEY=VALUE"
             raise UsageError(f"{option!r} has no value. Write it as {form}, with no space.")
-        yield Setting(key.strip(), spec.split(value) if swept else value, swept=swept)
+        yield Setting(key.strip(), split(value) if swept else value, swept=swept)
 
 
 def from_file(path: Path) -> Iterator[Setting]:
@@ -78,7 +79,7 @@ class _Reader:
                 yield from self.settings(node, swept=True)
             else:
                 value = self._value(node)
-                value = spec.split(value) if swept else value
+                value = split(value) if swept else value
                 yield Setting(key.value, value, self._origin(key), swept)
 
     def _entries(
@@ -102,7 +103,7 @@ class _Reader:
         if isinstance(node, yaml.ScalarNode):
             if node.style:
                 return node.value
-            return None if node.value.lower() in ("", "~", "null") else spec.Unquoted(node.value)
+            return None if node.value.lower() in ("", "~", "null") else Unquoted(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item) for item in node.value]
         return {key.value: self._value(item) for key, item in self._entries(node)}

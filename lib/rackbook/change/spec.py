@@ -1,0 +1,84 @@
+"""The two runs to compare, and which result of one goes with which of the other."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from rackbook.errors import UsageError
+from rackbook.inputs.paths import expand_user
+from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.values import Share
+from rackbook.prose import listing
+from rackbook.record.folder import Folder, RunFolder
+from rackbook.record.result import Result, load
+from rackbook.stats.comparison import TOLERANCE
+
+
+class Match(NamedTuple):
+    name: str
+    before: Result
+    after: Result
+
+
+def results_in(folder: str) -> dict[str, Result]:
+    """Those of a run folder, or the one of a notebook's folder, by their folders' names."""
+    path = expand_user(folder)
+    if path.name in ("result.json", "report.html", "index.html"):
+        path = path.parent
+    folders = [Folder(path)] if Folder(path).result.exists() else RunFolder(path).notebooks()
+    if not folders:
+        hint = "Name one of those under outputs/."
+        if path.is_file():
+            hint = "A log becomes one with: rackbook run collectives -p logs=FILE --out FOLDER"
+        raise UsageError(f"{folder} is not a run folder. {hint}")
+    return {found.path.resolve().name: load(found.path) for found in folders}
+
+
+def _folder(value: Any) -> str:
+    results = results_in(str(value)).values()
+    if not any(result.has_metrics for result in results):
+        statuses = listing(dict.fromkeys(result.status for result in results))
+        raise UsageError(f"{value} ({statuses}) has no tables/metrics.parquet to compare.")
+    return str(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sides:
+    """The notebook's parameters cell explains each field."""
+
+    before: Annotated[str, _folder] | None = None
+    after: Annotated[str, _folder] | None = None
+    tolerance: Share = TOLERANCE
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+        if not (self.before and self.after):
+            raise FieldError(
+                "after" if self.before else "before",
+                "name a run folder, as in: rackbook compare BEFORE AFTER",
+            )
+        self.match()
+
+    def match(self) -> tuple[list[Match], list[Result], list[Result]]:
+        """The results that go together, and those that only `before` or only `after` has."""
+        before, after = (results_in(str(side)) for side in (self.before, self.after))
+        partners = {name: name for name in before if name in after}
+        for name, result in before.items():  # two points of a sweep have different names
+            ours, theirs = (
+                [key for key, other in side.items() if other.notebook == result.notebook]
+                for side in (before, after)
+            )
+            if len(ours) == len(theirs) == 1:
+                partners[name] = theirs[0]
+        if len(before) == len(after) == 1:
+            partners = dict(zip(before, after, strict=True))
+        if not partners:
+            raise FieldError(
+                "after",
+                f"it holds {listing(after)}, and before holds {listing(before)}. Name one "
+                "notebook's folder in each.",
+            )
+        return (
+            [Match(name, before[name], after[other]) for name, other in partners.items()],
+            [result for name, result in before.items() if name not in partners],
+            [result for name, result in after.items() if name not in partners.values()],
+        )

@@ -1,0 +1,1 @@
+"""What users type and save: values, files and units."""

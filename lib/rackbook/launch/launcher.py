@@ -1,0 +1,60 @@
+"""The interface between rackbook and whatever starts its ranks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from rackbook.errors import UsageError
+from rackbook.launch.job import Job
+from rackbook.launch.local import Local
+from rackbook.launch.processes import Process
+from rackbook.launch.site import Site
+from rackbook.launch.slurm import queue
+from rackbook.launch.slurm.launcher import Slurm
+
+
+class Launcher(Protocol):
+    """Starts ranks on a set of nodes. To support a scheduler, implement this."""
+
+    name: str
+    hosts: list[str]
+    cpus_per_node: int
+    gpus_asked: int  # per node, or 0 if the job did not say
+    default_env: dict[str, str]  # for the ranks, unless the user sets them
+    provenance: dict[str, str]  # for the run's `environment`, such as the job id
+
+    def rendezvous_address(self, first_node: str) -> str:
+        """The address at which the ranks reach rank 0, given the host name of its node."""
+
+    def start(
+        self, command: Sequence[str], per_node: int, env: Mapping[str, str]
+    ) -> dict[Process, int | None]:
+        """Start the ranks. Map each process to its rank, or to None if it relays several."""
+
+    def mpi_command(
+        self, mpi: str, per_node: int, env: Mapping[str, str], hostfile: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        """The command prefix and environment that start an MPI program with `env` on every node.
+
+        `mpi` is "mpirun", which needs `hostfile` to be written, or the scheduler's MPI plugin.
+        """
+
+    def losses(self, line: str) -> Iterator[tuple[int | str, str]]:
+        """The ranks or hosts that a line of the launcher's output reports as dead, and how."""
+
+    def close(self) -> None:
+        """Release the nodes, if this launcher allocated them."""
+
+
+def open_launcher(job: Job, site: Site, folder: Path, say: Callable[[str], None]) -> Launcher:
+    """Choose the job's launcher. `say` receives messages while it waits for nodes."""
+    if job.launcher == "slurm" or (job.launcher == "auto" and queue.job_id()):
+        return Slurm(job.nodes, site, folder, say)
+    if (job.nodes or 1) > 1:
+        raise UsageError(f"{job.nodes} nodes need Slurm. Set `-p launcher=slurm`.")
+    return Local(site)
+
+
+def refuse_several_copies() -> None:
+    """Stop if a scheduler started one copy of the notebook per task."""
+    queue.refuse_several_tasks()

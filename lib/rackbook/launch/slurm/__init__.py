@@ -1,0 +1,1 @@
+"""Starting ranks with Slurm, and querying its jobs."""

@@ -1,0 +1,153 @@
+"""Ranks as the tasks of a Slurm step."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+from rackbook.errors import Error
+from rackbook.launch import processes
+from rackbook.launch.mpirun import mpirun
+from rackbook.launch.processes import Process
+from rackbook.launch.site import Site
+from rackbook.launch.slurm.queue import job_id, require
+from rackbook.prose import count
+from rackbook.record.provenance import PACKAGE, output_of
+
+_QUEUE_S = 1800
+_FAILED_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
+_FAILED_NODE = re.compile(r"srun: error: Node failure on (\S+)")
+_GPU_BINDING = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU"}
+# How the job or an outer step laid out its own tasks, which srun would otherwise apply to ours.
+_LAYOUT = re.compile(
+    r"SRUN_\w+|SLURM_(N(TASKS|PROCS|NODES)\w*|\w+_PER_(TASK|GPU|SOCKET|CORE)|\w+_BIND\w*|STEP\w+"
+    r"|GPUS|DISTRIBUTION|LABELIO|EXACT|EXCLUSIVE|EXPORT_ENV|HINT|JOB_NUM_NODES|KILL_BAD_EXIT)"
+    r"|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
+)
+
+
+def without_layout(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not _LAYOUT.fullmatch(name)}
+
+
+class Slurm:
+    """The `Launcher` for Slurm. It uses the current allocation, or holds one until `close`."""
+
+    name = "slurm"
+
+    def __init__(
+        self, nodes: int | None, site: Site, folder: Path, say: Callable[[str], None]
+    ) -> None:
+        require("srun")
+        self.default_env: dict[str, str] = {}
+        self._site, self._folder = site, folder
+        self._holder: Process | None = None
+        self.env = dict(os.environ) if job_id() else self._allocate(nodes, say)
+        self.provenance = {"slurm_job": self.env["SLURM_JOB_ID"]}
+        hosts = output_of("scontrol", "show", "hostnames", self.env.get("SLURM_JOB_NODELIST", ""))
+        self.hosts = hosts.split()[:nodes]
+        if len(self.hosts) < (nodes or 1):
+            self.close()
+            raise Error(
+                f"job {self.env['SLURM_JOB_ID']} has {count(len(self.hosts), 'node')}, but "
+                f"{nodes or 1} are needed. Request more nodes from Slurm, or lower `nodes`."
+            )
+        cpus = re.sub(r"\(x\d+\)", "", self.env.get("SLURM_JOB_CPUS_PER_NODE", "1"))
+        self.cpus_per_node = min(map(int, cpus.split(",")))
+        asked = re.search(r"\d+$", self.env.get("SLURM_GPUS_PER_NODE", ""))
+        self.gpus_asked = int(asked[0]) if asked else 0
+
+    def _allocate(self, nodes: int | None, say: Callable[[str], None]) -> dict[str, str]:
+        """An allocation lasts as long as its command, and this one ends with our pipe to it."""
+        script = "env | grep ^SLURM_; echo granted; exec cat"
+        options = ["--job-name=rackbook", f"--immediate={_QUEUE_S}", *self._site.job_options(nodes)]
+        holder = processes.spawn(["salloc", *options, "sh", "-c", script], os.environ, gentle=True)
+        self._holder, env, said = holder, dict(os.environ), []
+        try:
+            for line in chain.from_iterable(processes.output(holder)):
+                if line == "granted":
+                    return env
+                if match := re.fullmatch(r"(SLURM_\w+)=(.*)", line):
+                    env[match[1]] = match[2]
+                else:
+                    say(line)
+                    said.append(line)
+            raise Error(
+                f"Slurm did not grant an allocation: {' '.join(said)}. Check rackbook.toml."
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def srun(self, per_node: int, *options: str) -> list[str]:
+        """The start of a command line that runs `per_node` tasks on each node."""
+        return [
+            "srun",
+            f"--nodes={len(self.hosts)}",
+            f"--nodelist={','.join(self.hosts)}",
+            f"--ntasks={per_node * len(self.hosts)}",
+            f"--ntasks-per-node={per_node}",
+            # Some versions of srun do not inherit this, and leave each task one CPU.
+            f"--cpus-per-task={max(1, self.cpus_per_node // per_node)}",
+            *(["--overcommit"] if per_node > self.cpus_per_node else []),
+            "--distribution=block:block",  # the first ranks on the first socket, as their GPUs are
+            # A task that is bound to one GPU cannot see its peers, which breaks NCCL. Unbinding
+            # also unsets CUDA_VISIBLE_DEVICES, so it is done only where the job asks for binding.
+            *(["--gpu-bind=none"] if _GPU_BINDING & self.env.keys() else []),
+            "--overlap",
+            "--export=ALL",
+            "--input=none",
+            *options,
+        ]
+
+    def _pyxis(self) -> list[str]:
+        if not self._site.container:
+            return []
+        ours = dict.fromkeys([PACKAGE, self._folder.resolve(), Path.cwd()])
+        mounts = [*(f"{path}:{path}" for path in ours), *self._site.mounts]
+        return [
+            f"--container-image={self._site.container}",
+            f"--container-mounts={','.join(mounts)}",
+            f"--container-workdir={Path.cwd()}",
+        ]
+
+    def rendezvous_address(self, first_node: str) -> str:
+        return first_node
+
+    def start(
+        self, command: Sequence[str], per_node: int, env: Mapping[str, str]
+    ) -> dict[Process, int | None]:
+        # We end the step ourselves, once we have heard which rank went first.
+        srun = self.srun(per_node, "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", *self._pyxis())
+        variables = without_layout(self.env) | dict(env)
+        return {processes.spawn([*srun, *command], variables, gentle=True): None}
+
+    def mpi_command(
+        self, mpi: str, per_node: int, env: Mapping[str, str], hostfile: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        if mpi == "mpirun":
+            command = mpirun(self._site, self.hosts, per_node, env, hostfile)
+            return command, {**self.env, "SLURM_OVERLAP": "1", **env}
+        options = ["--label", f"--mpi={mpi}", "--kill-on-bad-exit=1", *self._pyxis()]
+        command = self.srun(per_node, *options)
+        if self._site.container:  # an image's variables override the job's, so set ours inside it
+            command += ["env", *(f"{name}={value}" for name, value in env.items())]
+        return command, {**without_layout(self.env), **env}
+
+    def losses(self, line: str) -> Iterator[tuple[int | str, str]]:
+        if match := _FAILED_NODE.search(line):
+            yield match[1], "was lost when its node failed"
+        elif match := _FAILED_TASKS.search(line):
+            how = match[2].replace("Exited with exit code", "exited with status")
+            how = how if how.startswith("exited") else f"was killed ({how})"
+            for span in match[1].split(","):
+                first, _, last = span.partition("-")
+                yield from ((rank, how) for rank in range(int(first), int(last or first) + 1))
+
+    def close(self) -> None:
+        if holder := self._holder:
+            assert holder.stdin
+            holder.stdin.close()
+            processes.stop([holder])
+            self._holder = None

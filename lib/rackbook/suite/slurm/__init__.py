@@ -1,0 +1,1 @@
+"""Submitting and following Slurm batch jobs."""
