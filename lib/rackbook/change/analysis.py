@@ -11,9 +11,11 @@ import pandas as pd
 
 from rackbook.change.differences import Difference, differences
 from rackbook.change.spec import Match, Sides
+from rackbook.prose import listing
 from rackbook.record.result import Result
-from rackbook.record.tables import METRICS, per_launch, typed
+from rackbook.record.tables import METRICS, case_name, per_launch, typed
 from rackbook.report import environment
+from rackbook.report.columns import metric_heading
 from rackbook.stats.comparison import TOLERANCE, compare_many
 
 if TYPE_CHECKING:
@@ -22,23 +24,23 @@ if TYPE_CHECKING:
 SIDES = ("before", "after")
 KEYS = ["notebook", "case", "x", "subject", "metric", "unit", "better"]
 ORDER = ["worse", "inconclusive", "same", "better"]
-_FIGURES = ["before", "after", "ratio", "low", "high"]
+_VALUES = ["before", "after", "ratio", "low", "high"]
 _COUNTS = ["launches_before", "launches_after", "launches_needed"]
 
 
 @dataclass
 class Change:
-    """From one run to another."""
+    """The comparison of two runs."""
 
     matches: Sequence[Match]
     tolerance: float = TOLERANCE
     only_before: Sequence[Result] = ()
     only_after: Sequence[Result] = ()
-    names: tuple[str, str] = SIDES  # what to call the two
+    names: tuple[str, str] = SIDES  # the labels of the two runs
 
     @cached_property
     def launches(self) -> pd.DataFrame:
-        """One value for each side, case and launch."""
+        """One row per side, case and launch."""
         nothing = typed([], METRICS)
         return pd.concat(
             per_launch(result.tables.get("metrics", nothing)).assign(notebook=name, side=side)
@@ -48,7 +50,7 @@ class Change:
 
     @cached_property
     def cases(self) -> pd.DataFrame:
-        """One row a case, the worst first. One with no verdict has a `note` that says why."""
+        """One row per case, the worst first. If a case has no verdict, `note` says why."""
         rows: list[dict[str, Any]] = []
         tested = []
         for key, own in self.launches.groupby(KEYS, sort=False, dropna=False):
@@ -59,7 +61,7 @@ class Change:
                 values[side].append(value)
             broken = [side for side, kept in values.items() if not all(map(math.isfinite, kept))]
             for side, kept in values.items():
-                row |= {side: _middle(kept), f"launches_{side}": len(kept)}
+                row |= {side: _mean(kept), f"launches_{side}": len(kept)}
             if len(values) == 1:
                 row["note"] = f"only {next(iter(values))}"
             elif broken:
@@ -74,21 +76,49 @@ class Change:
             row |= {"verdict": found.verdict, "ratio": found.ratio}
             row |= {"low": found.interval[0], "high": found.interval[1]}
             row["launches_needed"] = found.launches_needed
-        kinds = dict.fromkeys(_FIGURES, "float64") | dict.fromkeys(_COUNTS, "Int64")
+        kinds = dict.fromkeys(_VALUES, "float64") | dict.fromkeys(_COUNTS, "Int64")
         kinds |= {"verdict": "string", "note": "string"}
         cases = pd.DataFrame(rows, columns=[*KEYS, *kinds]).astype(kinds)
+        cases["name"] = pd.array(list(map(self.name_of, cases.itertuples())), "string")
         order = pd.DataFrame({"verdict": cases["verdict"].map(ORDER.index, na_action="ignore")})
         order["gain"] = cases["ratio"].where(cases["better"] == "higher", 1 / cases["ratio"])
         return cases.loc[order.sort_values(["verdict", "gain"]).index].reset_index(drop=True)
 
     @cached_property
+    def curves(self) -> pd.DataFrame:
+        """The complete launches of metrics that have an `x`, with a label in the column `curve`.
+
+        Curves that changed come first. Each case's first metric comes before any second metric,
+        which usually shows the same change.
+        """
+        keys = [key for key in KEYS if key != "x"]
+        compared = self.cases.dropna(subset=["x", "verdict"])
+        is_unchanged = ~compared["verdict"].isin(["worse", "better"])
+        curves = compared.iloc[is_unchanged.argsort(kind="stable")].drop_duplicates(keys)
+        curves = curves.iloc[curves.groupby(["notebook", "case"]).cumcount().argsort(kind="stable")]
+        rows = curves.assign(x=math.nan).itertuples()
+        labels = [f"{self.name_of(row)}\n{metric_heading(row.metric, row.unit)}" for row in rows]
+        points = self.launches.query("complete and x.notna()")
+        return curves[keys].assign(curve=labels).merge(points, on=keys)
+
+    @cached_property
     def differences(self) -> pd.DataFrame:
+        """One row per parameter, variable, version or hardware trait that differs."""
         rows = [
             (match.name, *difference)
             for match in self.matches
             for difference in differences(match.before, match.after)
         ]
         return pd.DataFrame(rows, columns=["notebook", *Difference._fields], dtype="string")
+
+    @property
+    def hardware(self) -> str:
+        results = (result for _, *both in self.matches for result in both)
+        labels = (environment.hardware(result.environment) for result in results)
+        return listing(dict.fromkeys(filter(None, labels)))
+
+    def name_of(self, row: Any) -> str:
+        return f"{row.notebook}: {case_name(row)}" if self.matches[1:] else case_name(row)
 
     @property
     def is_interleaved(self) -> bool:
@@ -100,15 +130,23 @@ def _where(sides: list[str]) -> str:
     return "in both" if sides[1:] else sides[0]
 
 
-def _middle(values: list[float]) -> float:
-    """The mean that the ratio is a ratio of."""
+def _mean(values: list[float]) -> float:
+    """The geometric mean, as the test uses it. Values that are not positive get a plain mean."""
     if not values or not all(map(math.isfinite, values)):
         return math.nan
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
 def compare_runs(sides: Sides, run: "Run | None" = None) -> Change:
-    """The change from one side to the other. A run's report then says what they were."""
+    """Compare every metric of two runs. If `run` is given, its report names the two runs.
+
+    The result has these DataFrames:
+    - `cases`: one row per case and metric, the worst first, with `name`, `metric`, `unit`,
+      `before`, `after`, `ratio`, its 95% interval (`low`, `high`), `verdict` and `launches_needed`.
+    - `launches`: the `value` of each launch, with its `side`.
+    - `curves`: the launches of the metrics that have an `x`, labelled in the column `curve`.
+    - `differences`: the `kind`, `name`, `before` and `after` of each setting that differs.
+    """
     matches, only_before, only_after = sides.match()
     if run:
         first = (

@@ -1,4 +1,4 @@
-"""What differed between two runs, besides their figures."""
+"""What differed between two runs, besides their results."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ def differences(before: Result, after: Result) -> list[Difference]:
     found = [
         difference
         for kind in ours
-        # Of figures that were read and not measured, less is known, which is no difference.
+        # Imported results have no record of their hardware, which is not a difference.
         if kind != "hardware" or (ours[kind] and theirs[kind])
         for difference in between(kind, ours[kind], theirs[kind])
     ]
@@ -41,7 +41,7 @@ def _traits(result: Result) -> dict[str, Mapping[str, Any]]:
     recorded = result.environment
     nodes = recorded.get("nodes", [])
     rows = environment.node_rows(recorded)
-    # These make a ratio one of two different things, and not of one thing at two times.
+    # If these differ, a ratio compares two different setups, not one setup at two times.
     setup = {
         "notebook": result.notebook,
         "source": "files" if "imported" in recorded else "a measurement",

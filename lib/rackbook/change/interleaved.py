@@ -1,40 +1,44 @@
-"""Two points of an interleaved sweep, for the index."""
+"""Comparing the points of an interleaved sweep, for the index."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rackbook.change.analysis import Change
 from rackbook.change.findings import explain
-from rackbook.change.plots import plot_ratios
 from rackbook.change.spec import Match
-from rackbook.change.tables import verdict_table
+from rackbook.record.findings import Finding
 from rackbook.record.result import Result
-from rackbook.report.figures import Figure
 
 # Each point reports its own failures and problems.
-_SAID_ELSEWHERE = ("incomplete-run", "new-problem", "lasting-problem")
+_REPORTED_BY_THE_POINT = ("incomplete-run", "new-problem", "lasting-problem", "noise-")
 
 
-def contest(first: Result, other: Result) -> dict[str, Any]:
-    """The verdicts of `rackbook compare`. But a worse setting is an answer here, and no problem."""
-    a, b = (
-        result.folder.path.name.removeprefix(f"{result.notebook}-") for result in (first, other)
-    )
-    change = Change([Match(first.notebook, first, other)], names=(a, b))
-    title = f"{first.notebook}: {b} against {a}"
-    findings = [
+def changes(results: Sequence[Result]) -> Iterator[Change]:
+    """Compare each interleaved point with the first point of its sweep."""
+    firsts: dict[str, Result] = {}
+    for result in results:
+        first = firsts.setdefault(result.environment["interleaved"], result)
+        if first is not result:
+            names = _point_name(first), _point_name(result)
+            yield Change([Match(first.notebook, first, result)], names=names)
+
+
+def _point_name(result: Result) -> str:
+    return result.folder.path.name.removeprefix(f"{result.notebook}-")
+
+
+def title(change: Change) -> str:
+    return f"{change.names[1]} compared with {change.names[0]}"
+
+
+def findings(change: Change) -> list[Finding]:
+    """The findings of `rackbook compare`. Here a worse setting is an answer, not a problem."""
+    return [
         replace(
             found,
             level="info" if found.level == "info" else "warning",
-            text=f"{b} against {a}. {found.text}",
+            text=f"{title(change)}: {found.text}",
         )
         for found in explain(change)
-        if found.code not in _SAID_ELSEWHERE and not found.code.startswith("noise-")
+        if not found.code.startswith(_REPORTED_BY_THE_POINT)
     ]
-    table = verdict_table(change)._repr_html_()
-    return {
-        "title": title,
-        "findings": findings,
-        "plots": [(it.png(), it.alt) for it in [plot_ratios(change)] if isinstance(it, Figure)],
-        "table": table,
-    }

@@ -1,11 +1,11 @@
-"""The two runs to compare, and which result of one goes with which of the other."""
+"""The two runs to compare, and how their results are paired."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import expand_user
-from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.values import Share
 from rackbook.prose import listing
 from rackbook.record.folder import Folder, RunFolder
@@ -20,15 +20,15 @@ class Match(NamedTuple):
 
 
 def results_in(folder: str) -> dict[str, Result]:
-    """Those of a run folder, or the one of a notebook's folder, by their folders' names."""
+    """Load the results in a run folder or a notebook's folder, keyed by folder name."""
     path = expand_user(folder)
     if path.name in ("result.json", "report.html", "index.html"):
         path = path.parent
     folders = [Folder(path)] if Folder(path).result.exists() else RunFolder(path).notebooks()
     if not folders:
-        hint = "Name one of those under outputs/."
+        hint = "Name one of the folders under outputs/."
         if path.is_file():
-            hint = "A log becomes one with: rackbook run collectives -p logs=FILE --out FOLDER"
+            hint = "To compare a log, first run: rackbook run collectives -p logs=FILE --out FOLDER"
         raise UsageError(f"{folder} is not a run folder. {hint}")
     return {found.path.resolve().name: load(found.path) for found in folders}
 
@@ -41,13 +41,16 @@ def _folder(value: Any) -> str:
     return str(value)
 
 
+@documented
 @dataclass(frozen=True, kw_only=True)
 class Sides:
-    """The notebook's parameters cell explains each field."""
+    """The two runs to compare."""
 
-    before: Annotated[str, _folder] | None = None
-    after: Annotated[str, _folder] | None = None
-    tolerance: Share = TOLERANCE
+    before: Annotated[str, _folder] | None = parameter(
+        None, "The earlier run: a run folder, or the folder of one notebook in it."
+    )
+    after: Annotated[str, _folder] | None = parameter(None, "The later run.")
+    tolerance: Share = parameter(f"{TOLERANCE:.0%}", "A smaller change counts as no change.")
 
     def __post_init__(self) -> None:
         convert_fields(self)
@@ -59,7 +62,7 @@ class Sides:
         self.match()
 
     def match(self) -> tuple[list[Match], list[Result], list[Result]]:
-        """The results that go together, and those that only `before` or only `after` has."""
+        """Return the paired results, and those that only `before` or only `after` has."""
         before, after = (results_in(str(side)) for side in (self.before, self.after))
         partners = {name: name for name in before if name in after}
         for name, result in before.items():  # two points of a sweep have different names
@@ -74,8 +77,8 @@ class Sides:
         if not partners:
             raise FieldError(
                 "after",
-                f"it holds {listing(after)}, and before holds {listing(before)}. Name one "
-                "notebook's folder in each.",
+                f"this run has {listing(after)}, but the run `before` has {listing(before)}. Name "
+                "the folder of one notebook in each run.",
             )
         return (
             [Match(name, before[name], after[other]) for name, other in partners.items()],

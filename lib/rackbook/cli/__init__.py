@@ -10,7 +10,7 @@ from rackbook.errors import Error, UsageError
 
 
 def load_commands() -> click.Group:
-    from rackbook.cli.commands import rackbook
+    from rackbook.cli.options import rackbook
 
     for module in pkgutil.iter_modules(__path__):  # each adds its commands to the group
         import_module(f"{__name__}.{module.name}")

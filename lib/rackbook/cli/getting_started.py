@@ -6,14 +6,14 @@ from pathlib import Path
 import click
 
 from rackbook.cli import terminal
-from rackbook.cli.commands import PATH, rackbook
+from rackbook.cli.options import PATH, rackbook
 from rackbook.inputs.paths import expand_user
 from rackbook.suite import workspace
 
 
 @rackbook.command()
 def doctor() -> None:
-    """Say what this machine has and lacks. What is broken, and not just absent, exits with 1."""
+    """Check what this machine has and lacks. Exits with 1 if something is present but broken."""
     from rackbook.suite.doctor import examine
 
     states = []
@@ -28,7 +28,7 @@ def doctor() -> None:
 def init(folder: Path) -> None:
     """Copy the notebooks for editing, with a template for a benchmark of your own."""
     for path, copied in workspace.copy_notebooks(expand_user(folder)).items():
-        terminal.line(str(path) + " is there already, and was left alone" * (not copied))
+        terminal.line(str(path) if copied else f"{path} already exists, and was not changed")
     terminal.line(f"Edit them with `rackbook lab {folder}`. Run a copy by its path, not its name:")
     terminal.line(f"  rackbook run {folder / workspace.TEMPLATE.name}")
 

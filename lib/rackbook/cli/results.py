@@ -1,4 +1,4 @@
-"""The commands that start from a run that has been made: compare, rerun and report."""
+"""The commands that start from an earlier run: compare, rerun and report."""
 
 import shlex
 from pathlib import Path
@@ -6,16 +6,16 @@ from pathlib import Path
 import click
 
 from rackbook.cli import terminal
-from rackbook.cli.commands import (
+from rackbook.cli.options import (
     expect_option,
-    finish,
     junit_option,
     out_option,
     rackbook,
     run_folder,
-    start,
+    verbose_flag,
     wait_flag,
 )
+from rackbook.cli.outcome import finish, start
 from rackbook.record.folder import RunFolder
 from rackbook.record.result import load_all
 from rackbook.suite import catalog, commands, rules
@@ -27,9 +27,10 @@ from rackbook.suite.settings import Setting
 @rackbook.command()
 @click.argument("before")
 @click.argument("after")
-@click.option("--tolerance", metavar="SHARE", help="A smaller change counts as none. [5%]")
+@click.option("--tolerance", metavar="SHARE", help="A smaller change counts as no change. [5%]")
 @click.option("--markdown", is_flag=True, help="Print only Markdown, for a pull request.")
 @junit_option
+@verbose_flag
 @out_option
 def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str | None) -> None:
     """Say what changed from one run to another. A regression exits with 3."""
@@ -50,18 +51,19 @@ def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str 
 @click.option("--dry-run", is_flag=True, help="Only list what differs, and what would run.")
 @wait_flag
 @junit_option
+@verbose_flag
 def rerun(folder: Path, out: Path | None, dry_run: bool, wait: bool, junit: Path | None) -> None:
     """Repeat a run, with the notebooks, parameters, seeds and settings that its folder holds.
 
-    That executes the code in the folder, so rerun only one that you trust.
+    This executes the code in the folder, so rerun only a folder that you trust.
     """
-    from rackbook.suite import rerun as again
+    from rackbook.suite import rerun as replanning
 
     earlier, junit = Plan.read(folder.resolve()), junit and junit.resolve()
-    plan = again.replan(earlier, RunFolder.at(out))
-    terminal.differences(again.drift(earlier))
+    plan = replanning.replan(earlier, RunFolder.at(out))
+    terminal.differences(replanning.drift(earlier))
     paths = shlex.join(str(it.run.path) for it in (earlier, plan))
-    terminal.line(f"For the nodes and the figures, once it is over: rackbook compare {paths}")
+    terminal.line(f"When it has ended, compare the results with: rackbook compare {paths}")
     start(plan, slurm=bool(earlier.jobs), dry_run=dry_run, wait=wait, junit=junit)
 
 
@@ -69,12 +71,19 @@ def rerun(folder: Path, out: Path | None, dry_run: bool, wait: bool, junit: Path
 @run_folder
 @expect_option
 @junit_option
+@verbose_flag
 def report(folder: Path, expect: tuple[str, ...], junit: Path | None) -> None:
-    """Write a run's pages again, without measuring. --expect replaces the run's rules."""
-    plan = Plan.read(folder)
+    """Write the HTML reports of a run, without measuring again.
+
+    RUN is a run folder, or a notebook that JupyterLab or papermill has run and saved. With a
+    notebook, --expect or --junit, the command exits with the run's status. --expect replaces the
+    run's rules.
+    """
+    is_notebook = folder.suffix == ".ipynb" and folder.is_file()
+    plan = Plan.read(commands.add_notebook(folder) if is_notebook else folder)
     notebooks = [result.notebook for result in load_all(plan.run.notebooks())]
     commands.rebuild(plan, rules.read(expect, notebooks), terminal.result)
-    if expect or junit:
+    if is_notebook or expect or junit:
         finish(plan, junit)
     terminal.findings(plan.write_index())
     terminal.reports(plan)

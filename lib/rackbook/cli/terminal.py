@@ -14,8 +14,11 @@ from rackbook.record.findings import Finding
 from rackbook.record.result import Result
 from rackbook.record.secrets import Secrets
 from rackbook.report.display import printable
+from rackbook.report.environment import hardware
 from rackbook.suite.catalog import Notebook
 from rackbook.suite.plan import Plan
+
+VERBOSE = "rackbook.verbose"  # its key in the click context
 
 _COLOURS = {"passed": "green", "failed": "red", "problem": "red", "info": "blue"}
 _COLOURS |= {"ok": "green", "broken": "red"}
@@ -27,7 +30,7 @@ def line(text: str = "") -> None:
 
 
 def _paragraph(head: str, text: str, colour: str | None = None) -> None:
-    """Text that hangs beside its head on a terminal. In a log it stays on one line, for grep."""
+    """Print text with a hanging indent on a terminal. In a log it stays on one line, for grep."""
     lines = [printable(text)]
     if sys.stdout.isatty():
         width = max(30, min(120, shutil.get_terminal_size().columns) - len(head) - 1)
@@ -41,19 +44,26 @@ def findings(found: Iterable[Finding]) -> None:
 
 
 def result(shown: Result) -> None:
-    status = click.style(shown.status, fg=_COLOURS.get(shown.status, "yellow"), bold=True)
+    """Print a notebook's status, answer, problems and warnings. --verbose adds its notes."""
+    # Under --each-node, a node's verdict comes only from the comparison with the other nodes.
+    outcome = "finished" if shown.outcome == "passed" and "node" in shown.point else shown.outcome
+    colour = "red" if shown.has_problem else _COLOURS.get(shown.status, "yellow")
     took = f" in {shown.seconds:.0f} s" if shown.status == "passed" and shown.seconds else ""
-    problem = ", and found a problem" if shown.status == "passed" and shown.has_problem else ""
-    line(f"{shown.folder.path.name}: {status}{took}{problem}")
+    device = f" ({name})" if (name := hardware(shown.environment)) else ""
+    line(f"{shown.folder.path.name}: {click.style(outcome, fg=colour, bold=True)}{took}{device}")
     if shown.error:
         _paragraph("  cause    ", shown.error, "red")
-    # A sweep would repeat its plain findings for every point.
-    repeated = "info" if shown.point else None
-    findings(f for f in shown.findings if f.text != shown.error and f.level != repeated)
+    elif shown.answer:
+        _paragraph("  answer   ", shown.answer)
+    main, notes = shown.findings_by_priority()
+    if click.get_current_context().meta.get(VERBOSE):
+        findings([*main, *notes])
+    else:  # a sweep would repeat its notes for every point
+        findings(found for found in main if found.level != "info" or not shown.point)
 
 
 def reports(plan: Plan) -> None:
-    """The page to open comes last."""
+    """Print the paths of the pages. The one to open comes last."""
     written = [folder.report for folder in plan.run.notebooks() if folder.report.exists()]
     if len(written) == 1:
         line(f"Index:  {plan.run.index.resolve()}")
@@ -77,7 +87,7 @@ def check(name: str, state: str, text: str) -> None:
 
 
 def differences(found: Sequence[Difference]) -> None:
-    line("What differs from that run:" if found else "Nothing that shows from here differs.")
+    line("Differences from that run:" if found else "No difference is visible from this machine.")
     for kind, name, then, now in found:
         _paragraph(f"  {kind:<8} ", f"{name}: {then} then, {now} now")
 
@@ -89,4 +99,4 @@ def dry_run(plan: Plan) -> None:
             line(f"  {'*' if name in point.given else ' '} {name} = {label(name, value)}")
     for rule in plan.expect:
         line(f"Expected: {printable(rule)}")
-    line(f"Nothing was run. Values with a * are set; results would go to {plan.run.path}.")
+    line(f"Nothing was run. * marks a value that was set. Results would go to {plan.run.path}.")

@@ -1,4 +1,4 @@
-"""Findings from the probe: GPUs that do not answer, and nodes that differ from the rest."""
+"""Findings from the probe: GPUs that do not respond, and nodes that differ from the rest."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -22,16 +22,17 @@ def silent_gpus(nodes: list[Node], asked: int) -> Iterator[Finding]:
         if working < expected:
             cause = "; ".join(node["gpu_errors"][:2])
             if not node["versions"]["cuda"]:
-                cause = "the ranks' torch has no CUDA"
+                cause = "torch was built without CUDA"
             short[working, expected, cause].append(node["host"])
     for (working, expected, cause), hosts in short.items():
-        remedy = f"or run without: {exclude(hosts)}" if len(hosts) < len(nodes) else ""
+        remedy = "To measure CPUs instead, set `-p device=cpu`."
+        if len(hosts) < len(nodes):
+            remedy = f"To run without these nodes, add `{exclude(hosts)}`."
         yield Finding(
             "problem",
             "gpu-missing",
-            f"On {listing(hosts)}, {working} of {count(expected, 'GPU')} answer"
-            f"{f' ({cause})' if cause else ''}. Check nvidia-smi and the driver there, "
-            f"{remedy or 'or set device=cpu if CPUs are what you meant to measure'}.",
+            f"On {listing(hosts)}, {working} of {count(expected, 'GPU')} respond"
+            f"{f' ({cause})' if cause else ''}. Check `nvidia-smi` and the driver there. {remedy}",
             hosts,
         )
 
@@ -41,12 +42,12 @@ def weak_nvlinks(nodes: list[Node]) -> Iterator[Finding]:
     for node in nodes:
         rates = node["nvlink_gbit_s"]
         if len(set(rates)) > 1 and (all(rates) or len(rates) >= 8):
-            weak = [f"GPU {at} has {rate:g}" for at, rate in enumerate(rates) if rate < max(rates)]
+            weak = [f"GPU {at} has {it:g} Gbit/s" for at, it in enumerate(rates) if it < max(rates)]
             yield Finding(
                 "problem",
                 "nvlink-down",
-                f"On {node['host']}, {listing(weak)} of the {max(rates):g} Gbit/s of NVLink that "
-                "the others have. Check `nvidia-smi nvlink --status` there.",
+                f"NVLinks are down on {node['host']}: {listing(weak)}, and the other GPUs have "
+                f"{max(rates):g} Gbit/s. Check `nvidia-smi nvlink --status` there.",
                 [node["host"]],
             )
 
@@ -93,15 +94,18 @@ def differences(nodes: list[Node]) -> Iterator[Finding]:
             level = "warning"  # it carries no collectives there
         for value, odd in others:
             hosts, rest = ([node["host"] for node in group] for group in (odd, most))
-            text = f"{trait}: {value}, against {usual} on {listing(rest, 3)}."
+            text = (
+                f"Nodes differ in their {trait}: {value} on {listing(hosts)}, compared with "
+                f"{usual} on {listing(rest, 3)}."
+            )
             if "ports" in trait and (ports := _odd_ports(odd[0], most[0])):
                 text += f" On {hosts[0]}, {listing(ports)}."
             if len(odd) == len(most):
-                text += " Neither is the majority, so check both."
-                yield Finding(level, "node-differs", f"{listing(hosts)}'s {text}", hosts + rest)
+                text += " Neither group is the majority, so check both."
+                yield Finding(level, "node-differs", text, hosts + rest)
             else:
-                text += f" Bring it into line, or run without it: {exclude(hosts)}."
-                yield Finding(level, "node-differs", f"{listing(hosts)}'s {text}", hosts)
+                text += f" Fix the difference, or exclude the nodes with `{exclude(hosts)}`."
+                yield Finding(level, "node-differs", text, hosts)
 
 
 def _odd_ports(node: Node, usual: Node) -> list[str]:

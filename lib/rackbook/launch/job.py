@@ -14,7 +14,9 @@ def _variables(value: Any) -> dict[str, str]:
     variables = pairs(value)
     for name, item in variables.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise UsageError(f"{name!r} cannot name a variable. Write it like NCCL_ALGO=Ring.")
+            raise UsageError(
+                f"{name!r} is not a valid variable name. Write it like NCCL_ALGO=Ring."
+            )
         if is_secret(name):
             raise UsageError(
                 f"{name} looks like a secret, and settings are saved with the results. "
@@ -38,9 +40,9 @@ class Job:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA (NCCL) where there is a GPU, else CPU (Gloo)."""
     nodes: Nodes | None = None
-    """None is every node of the allocation."""
+    """Default: every node of the allocation."""
     ranks_per_node: Annotated[int, between(1, 256)] | None = None
-    """None is one a GPU. On CPUs it is one, or two where there is a single node."""
+    """Default: one rank per GPU. On CPUs: one, or two if there is a single node."""
     launches: Annotated[int, between(1, 1_000)] = 3
     """How many times fresh processes repeat the measurement."""
     seed: Annotated[int, between(0, 2**32 - 1)] = 0
@@ -49,9 +51,11 @@ class Job:
     env: Variables | None = field(default_factory=dict)
     """Variables for the ranks."""
     python: str | None = None
-    """The ranks' interpreter. None is the site's, or else the notebook's own."""
+    """The ranks' interpreter. Default: the site's setting, or else the notebook's."""
 
     def __post_init__(self) -> None:
         convert_fields(self)
         if self.launcher == "local" and (self.nodes or 1) > 1:
-            raise FieldError("nodes", f"{self.nodes} nodes need launcher=slurm, not local.")
+            raise FieldError(
+                "nodes", f"{self.nodes} nodes need a scheduler, but the launcher is local."
+            )

@@ -1,4 +1,4 @@
-"""Why a launch may be noisy: what each rank sees of its node, and what that adds up to."""
+"""Findings that say why a launch may be noisy, from what each rank observed of its node."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,23 +22,23 @@ def causes(nodes: Sequence[dict[str, Any]], ranks: Sequence[dict[str, Any]]) -> 
         text = (
             f"{len(by_host[hosts[0]])} ranks share {count(tight[0]['cores'], 'core')} on "
             f"{listing(hosts)}, so they wait for each other. Lower "
-            "ranks_per_node, or ask for more CPUs."
+            "`ranks_per_node`, or request more CPUs."
         )
         yield Finding("warning", "noise-few-cores", text, hosts)
     loads = {host: _other_load(own) for host, own in by_host.items() if own}
     if hosts := [host for host, load in loads.items() if load >= _OTHER_LOAD]:
         text = (
-            f"Other processes took up to {max(loads.values()):.0%} of the ranks' CPUs on "
-            f"{listing(hosts)}, which scatters times. Measure on idle nodes."
+            f"Other processes used up to {max(loads.values()):.0%} of the ranks' CPUs on "
+            f"{listing(hosts)}, which adds noise to the timings. Measure on idle nodes."
         )
         yield Finding("info", "noise-other-load", text, hosts)
     if scaled := {
         r["host"]: r["governor"] for r in ranks if r["governor"] not in ("", "performance")
     }:
         text = (
-            f"The CPU clock of {listing(scaled)} follows the load (governor "
-            f"{listing(sorted(set(scaled.values())))}), which scatters short times. Fix it with: "
-            "cpupower frequency-set -g performance."
+            f"The CPU frequency of {listing(scaled)} changes with the load (governor "
+            f"{listing(sorted(set(scaled.values())))}), which adds noise to short timings. To fix "
+            "the frequency, run `cpupower frequency-set -g performance`."
         )
         yield Finding("info", "noise-cpu-frequency", text, list(scaled))
     if slowed := [rank for rank in ranks if rank["throttled"]]:
@@ -46,7 +46,8 @@ def causes(nodes: Sequence[dict[str, Any]], ranks: Sequence[dict[str, Any]]) -> 
             f"GPU {r['gpu']['index']} of {r['host']} by {listing(r['throttled'])}" for r in slowed
         )
         text = (
-            f"Throttled as a launch ended: {listing(cards, 4)}. See nvidia-smi -q -d PERFORMANCE."
+            f"GPUs were throttled at the end of a launch: {listing(cards, 4)}. Check "
+            "`nvidia-smi -q -d PERFORMANCE`."
         )
         hosts = list(dict.fromkeys(rank["host"] for rank in slowed))
         yield Finding("warning", "noise-gpu-throttled", text, hosts)

@@ -119,7 +119,7 @@ def output(process: Process) -> Iterator[list[str]]:
 
 
 def stop(processes: Collection[Process]) -> None:
-    """End the processes and their children: politely, and then not."""
+    """End the processes and their children, first with SIGTERM and then with SIGKILL."""
     for how in (signal.SIGTERM, signal.SIGKILL):
         for process in processes:
             with suppress(ProcessLookupError, PermissionError):
@@ -142,7 +142,7 @@ def describe_exit(status: int) -> str:
 
 
 def last_line(log: Path) -> str:
-    """The last thing that a process said."""
+    """The last line of a log, or nothing if it cannot be read."""
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 4096))
         return file.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]

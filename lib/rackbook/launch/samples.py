@@ -30,8 +30,9 @@ def wait_for(expected: Mapping[Path, int]) -> None:
 
     if not comes_true(are_whole):
         raise Error(
-            f"the ranks wrote samples that never appeared here: {listing(short, 3)}. "
-            "The run folder must be on a file system that every node shares; set --out."
+            f"the ranks wrote samples that are not visible on this node: {listing(short, 3)}. "
+            "The run folder must be on a file system that every node shares. Change the "
+            "working directory, or use `--out`."
         )
 
 

@@ -58,7 +58,7 @@ class Site:
     nodes: Nodes | None = None
     gpus_per_node: Annotated[int, between(0, 64)] | None = None
     exclusive: bool = True
-    """Whole nodes, since a neighbour's traffic would be in the numbers."""
+    """Whole nodes, because another job's traffic would affect the results."""
     sbatch: Words = ()
     """Further options for the job."""
     modules: Words = ()
@@ -124,7 +124,7 @@ def read() -> Site:
         text = files.read_typed(path)
         typed = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{path}: {error}. A setting reads like: partition = "gpu"') from None
+        raise UsageError(f'{path}: {error}. Write a setting like: partition = "gpu"') from None
     settings = {key.lower().replace("-", "_"): value for key, value in typed.items()}
     try:
         for key in settings.keys() - kinds(Site):

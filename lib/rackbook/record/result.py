@@ -91,7 +91,8 @@ class Result:
         shown = [finding for finding in self.findings if finding.text != self.error]
         notes = [it for it in shown if it.level == "info" and it.code != "expectation-met"]
         notes = notes if self.answer else notes[_NOTES_WITHOUT_ANSWER:]
-        return [finding for finding in shown if finding not in notes], notes
+        main = [finding for finding in shown if finding not in notes]
+        return main, [note for note in notes if note.text != self.answer]
 
     def end(self, status: Status, error: str | None = None) -> None:
         self.status, self.error, self.finished = status, error, now()

@@ -85,7 +85,10 @@ def per_launch(metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def x_label(x: float) -> str:
-    """Format an x value. Its unit is not recorded, so 2^20 is shown as it is typed: `1M`."""
+    """Format a value of the `x` column of `metrics`, such as a size or a batch size.
+
+    Its unit is not recorded, so 2^20 is shown as it is typed: `1M`.
+    """
     return label("sizes", int(x)) if x >= 1024 and x % 1024 == 0 else f"{x:,.10g}"
 
 

@@ -32,6 +32,12 @@ def heading(name: str) -> str:
     return f"{words} ({_UNITS[suffix]})" if suffix else words
 
 
+def metric_heading(metric: str, unit: str) -> str:
+    """The heading of a row of `metrics`, such as `time (µs)` for `time_us` in µs."""
+    suffix = re.escape(unit.lower().replace("µ", "u")).replace("/", "_(per_)?")
+    return f"{heading(re.sub(f'_{suffix}$', '', metric))} ({unit})" if unit else heading(metric)
+
+
 def format_for(name: str) -> Format:
     """A name ending in `bytes` is a size, and one ending in `share` or `spread` a percentage."""
     last_word = name.rpartition("_")[2]

@@ -7,7 +7,7 @@ from rackbook.prose import count, listing
 
 
 def hardware(environment: dict[str, Any]) -> str:
-    """What the figures were measured on, so that a CPU's are never taken for a GPU's."""
+    """The device that was measured, so that CPU results are never mistaken for GPU results."""
     nodes = environment.get("nodes", [])
     match environment.get("device"):
         case "cuda":
@@ -39,7 +39,7 @@ def node_rows(environment: dict[str, Any]) -> list[list[str]]:
     kinds = defaultdict(list)
     for node in environment.get("nodes", []):
         gpus = _tally([gpu["name"] for gpu in node["gpus"]])
-        links = [f"NVLink {rate:g} Gbit/s a GPU" for rate in node["nvlink_gbit_s"] if rate]
+        links = [f"NVLink {rate:g} Gbit/s per GPU" for rate in node["nvlink_gbit_s"] if rate]
         links += map(_link, node["links"])
         kinds[f"{node['cpu']}, {count(node['cores'], 'core')}", gpus, _tally(links)].append(
             node["host"]

@@ -16,7 +16,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullForma
 
 from rackbook.inputs.units import format_size
 from rackbook.report.display import Note
-from rackbook.report.theme import THEME, set_plot_display
+from rackbook.report.theme import THEME, describe, set_plot_display
 
 P = ParamSpec("P")
 
@@ -120,8 +120,9 @@ def standalone(draw: Callable[P, Any]) -> Callable[P, Figure | Note]:
     return wrapper
 
 
-def png(figure: Figure) -> str:
-    """Render a figure as base64, for a page."""
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=2 * figure.dpi, bbox_inches="tight")
-    return base64.b64encode(image.getvalue()).decode()
+def as_image(figure: Figure) -> tuple[str, str, int]:
+    """Render a figure for a page. Return its PNG in base64, its description, and its width."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=2 * figure.dpi, bbox_inches="tight")
+    width = round(figure.get_tightbbox().width * figure.dpi)
+    return base64.b64encode(png.getvalue()).decode(), describe(figure), width

@@ -1,4 +1,4 @@
-"""The notebooks that there are, and what each takes. Nothing here starts a kernel."""
+"""The available notebooks and their parameters. Nothing here starts a kernel."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def read(path: Path, text: str | None = None) -> Notebook:
         ) from None
     except (ImportError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} cannot be read as a notebook: {error!r}.") from None
-    # In a notebook that never calls us, `device` or `timeout` may mean anything.
+    # In a notebook that does not use rackbook, `device` or `timeout` may mean anything.
     if any("rackbook" in cell["source"] for cell in cells if cell["cell_type"] == "code"):
         specs.append(Job)
     kinds = {name: kind for checker in specs for name, kind in spec.kinds(checker).items()}
@@ -87,7 +87,11 @@ def select(names: Sequence[str]) -> list[Notebook]:
         elif Path(f"{name}.ipynb").is_file():
             paths.append(Path(f"{name}.ipynb"))
         else:
-            hint = "A parameter is -p KEY=VALUE." if "=" in name else suggest(Path(name).stem, ours)
+            hint = (
+                "To set a parameter, use -p KEY=VALUE."
+                if "=" in name
+                else suggest(Path(name).stem, ours)
+            )
             if Path(name).is_file():
                 hint = "To give a parameter several files, join them with commas or quote a glob."
             raise UsageError(f"there is no notebook {name!r}. {hint}")

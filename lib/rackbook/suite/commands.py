@@ -1,4 +1,4 @@
-"""What the commands that start work do. Each gives the plan back, for its outcome to be shown."""
+"""The work behind the commands: running, submitting and resuming a plan, and its reports."""
 
 import os
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from rackbook.notebook.progress import say
 from rackbook.record.folder import RunFolder, comes_true
 from rackbook.record.result import Result, load_all
 from rackbook.suite import follow, runner
+from rackbook.suite.closing import close, conclude_open
 from rackbook.suite.plan import BatchJob, Plan
 from rackbook.suite.slurm import batch
 
@@ -23,7 +24,7 @@ def run_here(plan: Plan, show: Show) -> None:
     if plan.each_node:
         plan.refuse_secrets()
         if not queue.job_id():
-            raise UsageError("--each-node needs a job's nodes. Add --slurm, or run it in salloc.")
+            raise UsageError("--each-node needs an allocation. Add --slurm, or run it in salloc.")
     launchers = [point.parameters.get("launcher") for point in plan.points]
     if plan.interleave and "slurm" in launchers and not queue.job_id():
         raise UsageError("--interleave needs one allocation. Add --slurm, or run it in salloc.")
@@ -52,17 +53,19 @@ def _submit(plan: Plan, job: BatchJob, script: str | None = None) -> None:
         batch.submit(plan, job, script)
         say(f"Submitted Slurm job {job.id}: {' '.join(job.points)}")
     except Error as error:
-        follow.close(plan, job, "failed", str(error))
+        close(plan, job, "failed", str(error))
         plan.save()
 
 
 def resume(plan: Plan, show: Show) -> None:
     """Run what has not passed, in the way that it was first run."""
     if follow.is_active(plan, follow.settle(plan)):
-        raise UsageError(f"{plan.run.path} is still going. Wait for it, or `rackbook cancel` it.")
+        raise UsageError(f"{plan.run.path} is still running. Wait, or use `rackbook cancel`.")
     left = plan.unfinished(point for point in plan.points if not plan.has_passed(point))
     if gone := [point for point in left if not Path(point.notebook).is_file()]:
-        raise UsageError(f"the notebook of {gone[0].name} is not here. Start it with rackbook run.")
+        raise UsageError(
+            f"the notebook of {gone[0].name} was not found. Use `rackbook run` instead."
+        )
     replace(plan, points=left).refuse_secrets()
     if plan.jobs:
         queue.require("sbatch")
@@ -78,27 +81,54 @@ def resume(plan: Plan, show: Show) -> None:
 
 
 def rebuild(plan: Plan, rules: list[str], show: Show) -> None:
-    """Write each report again from what the folder holds, under new rules if there are any."""
+    """Write each report again from the run folder, with new rules if there are any."""
     from rackbook.record import tables
     from rackbook.report.page import write_report
 
     results = load_all(plan.run.notebooks())
-    for result in results:  # what is damaged is named before anything is written
+    for result in results:  # report a damaged table before anything is written
         tables.check(result.folder)
     if rules:
         if "running" in plan.statuses().values():
-            raise UsageError(f"{plan.run.path} has not ended. See rackbook status, and try again.")
+            raise UsageError(
+                f"{plan.run.path} has not ended. Check `rackbook status`, and try again."
+            )
         plan.expect = rules
         if plan.run.plan.exists():
             plan.save()
+    if not plan.run.plan.exists():
+        _add_missing_notebooks(results)
+        plan.write_index()  # so that the reports can link to it
     for result in results:
         for folder in (*result.folder.launches(), result.folder):
             write_report(folder)
         show(plan.judge(result) if rules else result)
 
 
+def add_notebook(path: Path) -> Path:
+    """Copy a notebook that JupyterLab or papermill saved into its run, and return that folder."""
+    from rackbook.notebook import saved
+
+    folder = saved.folder_of(path)
+    saved.copy_into(folder, path, {})
+    return folder.path
+
+
+def _add_missing_notebooks(results: list[Result]) -> None:
+    from rackbook.notebook import saved
+
+    for folder in (result.folder for result in results if not result.folder.notebook.exists()):
+        if path := saved.find_notebook(folder):
+            saved.copy_into(folder, path, {})
+        else:
+            say(
+                f"rackbook: the report of {folder.path.name} will have no plots, because its "
+                "notebook was not found. Save it, and run: rackbook report NOTEBOOK.ipynb"
+            )
+
+
 def run_job(path: Path, script: str, show: Show) -> Plan:
-    """The inside of a batch job. After a requeue, it runs what was interrupted or had not begun."""
+    """Run a batch job's points. After a requeue, run those that were interrupted or not started."""
     plan = _read_when_visible(path)
     job = next(job for job in plan.jobs if job.script == script)
     plan = replace(plan, points=plan.points_of(job))
@@ -107,7 +137,7 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
             f"the job was requeued without warning: {result.environment['host']} may have failed."
         )
         say(f"{result.folder.path.name}: {result.error or cause}")
-        follow.conclude_open(result, "failed", cause)
+        conclude_open(result, "failed", cause)
     # What failed stays failed: a pass on other nodes would hide the one that broke.
     statuses = [{result.status for result in plan.results(point)} for point in plan.points]
     left = [

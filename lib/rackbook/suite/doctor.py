@@ -37,12 +37,12 @@ def examine() -> Iterator[Check]:
     yield _program(
         "nsys",
         "nsys",
-        "nsight reads .sqlite files and PyTorch traces only. Load or install Nsight Systems.",
+        "nsight can read only .sqlite files and PyTorch traces. Load or install Nsight Systems.",
     )
     yield _program(
         "compiler",
         os.environ.get("CXX") or "g++",
-        "context_parallel counts, and runs no attention. Install g++, or set CXX.",
+        "context_parallel cannot time attention on CPUs. Install g++, or set CXX.",
     )
     yield _module("TorchRec", "torchrec", "qebc is skipped. Run: rackbook install qebc")
     yield _module(
@@ -53,7 +53,7 @@ def examine() -> Iterator[Check]:
 
 
 def _node() -> Iterator[Check]:
-    """By the same probe that comes before every measurement."""
+    """Check this node with the probe that precedes every measurement."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Result(Folder(Path(scratch)), "doctor", environment=driver())
         result.folder.create()
@@ -64,29 +64,29 @@ def _node() -> Iterator[Check]:
     for node in result.environment.get("nodes", []):
         versions = node["versions"]
         if not versions["torch"]:
-            yield Check("torch", "broken", "the ranks' Python has none. Run: pip install torch")
+            yield Check("torch", "broken", "not installed for the ranks. Run: pip install torch")
             return
-        yield _module("torch", "torch", "only ranks under another Python work. Reinstall it.")
+        yield _module("torch", "torch", "ranks need another Python. Reinstall torch.")
         faults = [*health.silent_gpus([node], 0), *health.weak_nvlinks([node])]
         yield from (Check("GPUs", "broken", fault.text) for fault in faults)
         if names := sorted({gpu["name"] for gpu in node["gpus"]}):
             text = f"{len(node['gpus'])} × {listing(names)}, with driver {versions['driver']}"
             yield Check("GPUs", "ok", text)
         elif not faults:
-            text = "none here, so figures are a CPU's. From a login node, use --slurm."
+            text = "none found, so rackbook will measure CPUs. On a login node, use --slurm."
             yield Check("GPUs", "absent", text)
         if versions["nccl"]:
             yield Check("NCCL", "ok", f"{versions['nccl']}, for CUDA {versions['cuda']}")
         else:
-            text = "this torch has none, so collectives use Gloo. For GPUs, install a CUDA build."
+            text = "not in this torch, so collectives use Gloo. For GPUs, install a CUDA build."
             yield Check("NCCL", "absent", text)
 
 
 def _slurm() -> Check:
     if not shutil.which("sbatch"):
-        return Check("Slurm", "absent", "runs stay on this machine. For more, use a login node.")
+        return Check("Slurm", "absent", "not found. To use several nodes, work on a login node.")
     if not (nodes := set(output_of("sinfo", "--noheader", "--Node", "--format=%N").split())):
-        return Check("Slurm", "absent", "sinfo gets no answer here. Ask `scontrol ping` why.")
+        return Check("Slurm", "absent", "sinfo gets no answer here. Check `scontrol ping`.")
     settings = site.find() or "none (put your partition and account in a rackbook.toml)"
     version = output_of("sbatch", "--version").strip()
     return Check(
@@ -103,7 +103,7 @@ def _folder(path: Path) -> Check:
         return Check("folder", "broken", text)
     mounts = [m for m in psutil.disk_partitions(all=True) if there.is_relative_to(m.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "?"
-    text = f"{path.resolve()} can be written, on {kind}"
+    text = f"{path.resolve()} is writable, on {kind}"
     if kind.startswith(_SHARED):
         return Check("shared folder", "ok", text)
     text += ", which looks local. For several nodes, work on a file system that they all mount."

@@ -1,4 +1,4 @@
-"""One notebook through papermill, to a true status and a report, however it ends."""
+"""Running one notebook with papermill. However it ends, it gets a correct status and a report."""
 
 import logging
 import signal
@@ -29,7 +29,7 @@ with lazy.without("pyarrow.fs"):  # 45 MB, for notebooks on HDFS
     import papermill
     from papermill.engines import NBClientEngine
 
-# Ranks that fail this close before a signal were ended by the same hand. Earlier, it is a fault.
+# Ranks that fail this shortly before a signal were stopped by its sender, and are not at fault.
 _SAME_MOMENT_S = 2
 
 logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we say what went wrong ourselves
@@ -121,7 +121,7 @@ def _run_cells(
             return (
                 f"the kernel {describe_exit(status)} in {_last_cell(notebook)}. "
                 + ("It may have run out of memory. " if status == -signal.SIGKILL else "")
-                + (f"Its last words: {said}" if said else "")
+                + (f"Its last output: {said}" if said else "")
             ).strip()
         finally:
             with suppress(Error):
@@ -155,7 +155,7 @@ def _write_status(folder: Folder, status: Status, cause: str | None) -> None:
 def _save_status(folder: Folder, status: Status, cause: str | None) -> None:
     result = load(folder.path)
     result.end(status, cause)
-    if status == "interrupted":  # Slurm ends the ranks first, which is no fault of theirs
+    if status == "interrupted":  # a scheduler ends the ranks first, which is not their fault
         result.findings = [found for found in result.findings if found.code != "launch-failed"]
     result.save()
 

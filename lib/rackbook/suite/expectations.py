@@ -1,4 +1,4 @@
-"""Holding results against rules. What cannot be checked never passes."""
+"""Checking results against acceptance rules. A rule that cannot be checked never passes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rackbook.errors import UsageError
 from rackbook.inputs.units import format_number, unit_factor
-from rackbook.prose import count, listing, squash, suggest
+from rackbook.prose import listing, squash, suggest
 from rackbook.record.findings import Finding
 from rackbook.record.result import Result
 from rackbook.suite.rules import Rule, parse
@@ -20,7 +20,7 @@ UNMATCHED = "expectation-unmatched"
 
 
 class _NoMatch(Exception):
-    """The result has no such figure, which another notebook of the run still may."""
+    """The result does not have this metric, but another notebook of the run may."""
 
 
 def judge(result: Result, rules: Sequence[str], *, only_notebook: bool) -> Result:
@@ -46,16 +46,16 @@ def judge(result: Result, rules: Sequence[str], *, only_notebook: bool) -> Resul
 
 
 def across(results: Sequence[Result], rules: Sequence[str]) -> Iterator[Finding]:
-    """The rules that no result was held to, or only some points of a sweep."""
+    """Report the rules that matched no result, or only some points of a sweep."""
     for rule in rules:
         judged = [r for r in results if any(_is_about(found, rule) for found in r.findings)]
         notebooks = {result.notebook for result in judged}
         spared = [r for r in results if r.notebook in notebooks and r.status == "passed"]
         if not judged:
-            why = "no notebook that ran has this figure. Their metrics.csv list what they have."
+            why = "no notebook of this run has this metric. Each metrics.csv lists the valid names."
             yield _unmatched(rule, why)
         elif names := [r.folder.path.name for r in spared if not any(r is j for j in judged)]:
-            yield _unmatched(rule, f"{listing(names)} gave no such figure, where other points did.")
+            yield _unmatched(rule, f"{listing(names)} did not record it, but other points did.")
 
 
 def _is_about(finding: Finding, rule: str) -> bool:
@@ -63,8 +63,8 @@ def _is_about(finding: Finding, rule: str) -> bool:
 
 
 def _unmatched(rule: str, why: str) -> Finding:
-    text = f"Expected {rule}, which matches nothing: {why}"
-    text += " Mend it without measuring again: rackbook report RUN --expect RULE."
+    text = f"The rule `{rule}` matches no result: {why}"
+    text += " To fix it without measuring again, run `rackbook report RUN --expect RULE`."
     return Finding("problem", UNMATCHED, text, [rule])
 
 
@@ -95,13 +95,13 @@ def _select(rule: Rule, result: Result) -> tuple["pd.DataFrame", "pd.DataFrame"]
     near = rows[(rows["x"] - rule.x).abs() <= (rule.x / 100 if rule.x > 4096 else 0)]
     if near.empty:
         places = listing(map(x_label, sorted(rows["x"].dropna().unique())), 20) or "no x"
-        raise _NoMatch(f"{meant[0]} was not measured at {x_label(rule.x)}, but at {places}.")
+        raise _NoMatch(f"{meant[0]} was not measured at {x_label(rule.x)}, only at {places}.")
     exact = (near["x"] == rule.x).groupby([near["case"], near["subject"]]).transform("any")
     return near[(near["x"] == rule.x) | ~exact], of_cases
 
 
 def _lacking(named: "pd.DataFrame", of_cases: "pd.DataFrame") -> tuple[list[str], list[str]]:
-    """What has no such figure: subjects of a case that others have it for, and other cases."""
+    """The subjects that lack a metric which their peers have, and the cases that lack it."""
     has = set(zip(named["case"], named["subject"], strict=True))
     akin = of_cases[of_cases["x"].isna().isin(set(named["x"].isna()))]
     rest = dict.fromkeys(
@@ -120,12 +120,12 @@ def _names(typed: str, case: str) -> bool:
 
 
 def _check(rule: Rule, result: Result) -> Finding:
-    """Every figure that the rule names must meet it, with the median of its complete launches."""
+    """For every result that the rule names, the median of the complete launches must meet it."""
     from rackbook.record.tables import case_name
 
     named, of_cases = _select(rule, result)
     subjects, cases = _lacking(named, of_cases)
-    missed = [(-math.inf, f"{subject} has no such figure") for subject in subjects]
+    missed = [(-math.inf, f"{subject} does not have this metric") for subject in subjects]
     met, unsteady = [], False
     for _, rows in named.groupby(["case", "x", "subject"], sort=False, dropna=False):
         row = next(rows.itertuples())
@@ -136,24 +136,25 @@ def _check(rule: Rule, result: Result) -> Finding:
             missed.append((-math.inf, f"{case_name(row)} has {fault}"))
             continue
         middle = values.median()
-        text = f"{case_name(row)} has {_beside(middle, bound)} {row.unit}".rstrip()
+        text = f"{case_name(row)} has {_format_near(middle, bound)} {row.unit}".rstrip()
         if rule.holds(middle, bound):
             if short := sum(not rule.holds(value, bound) for value in values):
-                text, unsteady = f"{text}, but {short} of its {len(values)} launches miss", True
+                text, unsteady = f"{text}, but {short} of its {len(values)} launches miss it", True
             met.append((-short or abs(middle - bound), text))
         else:
             missed.append((-abs(middle - bound), text))
     if missed:
-        text = f"Expected {rule.text}, but {listing((text for _, text in sorted(missed)), 4)}."
+        text = f"The rule `{rule.text}` is not met: {listing((it for _, it in sorted(missed)), 4)}."
         return Finding("problem", "expectation-missed", text, [rule.text])
-    nearest = f"of {count(len(met), 'figure')}, the nearest is that " * (len(met) > 1) + min(met)[1]
-    text = f"{rule.text} is met: {nearest}."
+    closest = f" by all {len(met):,} results. Closest to the limit" if met[1:] else ""
+    text = f"The rule `{rule.text}` is met{closest}: {min(met)[1]}."
     if cases and rule.case != "*":
-        text, unsteady = f"{text} Not checked, for want of that figure: {listing(cases)}.", True
+        text += f" These cases do not have the metric, and were not checked: {listing(cases)}."
+        unsteady = True
     return Finding("warning" if unsteady else "info", "expectation-met", text, [rule.text])
 
 
-def _beside(value: float, bound: float) -> str:
-    """With enough digits that 399.7 does not read as the 400 that it misses."""
+def _format_near(value: float, bound: float) -> str:
+    """Format a value with enough digits that 399.7 does not look like a limit of 400."""
     text = format_number(value)
     return f"{value:,.7g}" if text == format_number(bound) else text

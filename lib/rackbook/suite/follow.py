@@ -1,151 +1,39 @@
-"""Following a run from outside, and closing the results of a job that could not do so itself."""
+"""Following and cancelling a run from another process."""
 
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from rackbook.errors import Error
-from rackbook.launch.processes import last_line
 from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
-from rackbook.prose import listing
-from rackbook.record.folder import comes_true
 from rackbook.record.provenance import hostname, output_of
 from rackbook.record.result import Result, Status, load_all
-from rackbook.suite.plan import BatchJob, Plan
+from rackbook.suite.closing import conclude_open
+from rackbook.suite.plan import Plan
 from rackbook.suite.runner import is_open, is_running_here
+from rackbook.suite.slurm.states import State, settle_job
 
-_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
-_ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "GONE"}
-# Slurm keeps such a job pending for ever.
-_HOPELESS = {"PartitionTimeLimit", "PartitionConfig", "BadConstraints", "DependencyNeverSatisfied"}
 _CANCEL_S = 120
 
 
-@dataclass(frozen=True)
-class State:
-    name: str  # Slurm's, or GONE once it has forgotten the job
-    reason: str = ""
-    nodes: str = ""
-
-    @classmethod
-    def of(cls, job: str, script: str = "") -> "State":
-        """On another cluster, or once ids wrap, the id is a stranger's: `script` tells."""
-        fields = queue.queued(job, "%T", "%r", "%N", "%o")
-        if not fields or not fields[3].endswith(script):
-            return cls("GONE")
-        return cls(fields[0], "" if fields[1] == "None" else fields[1], fields[2])
-
-    @property
-    def is_over(self) -> bool:
-        return self.name in _ENDED
-
-    def __str__(self) -> str:
-        if self.name == "GONE":
-            return "no longer in the queue"
-        return (
-            self.name
-            + (f" ({self.reason})" if self.reason else "")
-            + (f" on {self.nodes}" if self.nodes else "")
-        )
-
-
-def close(plan: Plan, job: BatchJob, status: Status, cause: str) -> None:
-    """Give each point of an ended job that has no final status this one, and a report."""
-    for point in plan.points_of(job):
-        if not (results := plan.results(point)):
-            from rackbook.suite.execute import begin
-
-            results = [begin(point, plan.run.notebook(point.name))]
-        for result in filter(is_open, results):
-            # A node that goes down may signal its processes first, and that was no interrupt.
-            overrule = (result.status, status) == ("interrupted", "failed")
-            conclude_open(result, status, cause, overrule=overrule)
-
-
-def conclude_open(result: Result, status: Status, cause: str, *, overrule: bool = False) -> None:
-    """Finish what a dead runner left open. A status that it had written stands."""
-    from rackbook.suite.execute import conclude
-
-    if result.status == "running" or overrule:
-        conclude(result.folder, status, cause)
-    else:
-        conclude(result.folder, result.status, result.error)
-
-
 def settle(plan: Plan) -> dict[str, State]:
-    """Make the folder say what is true by now, and give the state of each job."""
-    before = _standing(plan)
-    states = {job.id: _settle_job(plan, job) for job in plan.jobs if job.id}
+    """Bring the statuses in the run folder up to date, and return the state of each job."""
+    before = _snapshot(plan)
+    states = {job.id: settle_job(plan, job) for job in plan.jobs if job.id}
     for result in load_all(plan.run.notebooks()):
         if is_open(result) and (cause := _abandoned(result, states)):
             conclude_open(result, "failed", cause)
-    if _standing(plan) != before:
+    if _snapshot(plan) != before:
         plan.write_index()
     return states
 
 
-def _standing(plan: Plan) -> list[tuple[Path, Status, bool]]:
+def _snapshot(plan: Plan) -> list[tuple[Path, Status, bool]]:
     return [(it.folder.path, it.status, is_open(it)) for it in load_all(plan.run.notebooks())]
-
-
-def _settle_job(plan: Plan, job: BatchJob) -> State:
-    points = plan.points_of(job)
-    if not shutil.which("squeue") and all(map(plan.has_ended, points)):
-        return State("GONE")  # a folder that was copied off the cluster
-    state = State.of(str(job.id), f"/{plan.run.jobs.name}/{job.script}")
-
-    def is_up_to_date() -> bool:
-        plan.run.refresh()
-        # A job that exited with 0 has written every result.
-        return state.name != "COMPLETED" or all(map(plan.has_ended, points))
-
-    comes_true(is_up_to_date)
-    results = [result for point in points for result in plan.results(point)]
-    hosts = {result.environment["host"] for result in results if is_open(result)}
-    cause = None
-    if state.name == "PENDING" and _is_hopeless(str(job.id), state.reason):
-        cause = (
-            f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Hold its "
-            "nodes, GPUs and time against `sinfo`, and ask for less."
-        )
-    elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts))):
-        cause = f"{listing(down)} failed while it ran the notebook of Slurm job {job.id}. Check it."
-    elif state.name == "PENDING" and any(result.status == "failed" for result in results):
-        cause = f"Slurm job {job.id} failed before this could run, and its requeue was cancelled."
-    if cause:
-        output_of("scancel", str(job.id))
-        close(plan, job, "failed", cause)
-        return State("CANCELLED")
-    if state.is_over:
-        stopped = state.name in ("CANCELLED", "TIMEOUT", "PREEMPTED")
-        stopped |= any(result.status == "interrupted" for result in results)
-        said = last_line(plan.run.jobs / job.log)
-        cause = f"Slurm job {job.id} ended before this was done: it is {state}."
-        close(
-            plan,
-            job,
-            "interrupted" if stopped else "failed",
-            cause + (said and f" Its log ends: {said}"),
-        )
-    return state
-
-
-def _is_hopeless(job: str, reason: str) -> bool:
-    nodes, partition = queue.queued(job, "%D", "%P") or ("0", "")
-    if "," in partition:  # the reason is that of only one of them
-        return False
-    if reason == "PartitionNodeLimit":  # also given while some of its nodes are merely down
-        names = output_of(
-            "sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N"
-        )
-        return 0 < len(set(names.split())) < int(nodes.partition("-")[0])
-    return reason in _HOPELESS or ("PerJob" in reason and reason.startswith(("QOSMax", "AssocMax")))
 
 
 def _abandoned(result: Result, states: dict[str, State]) -> str | None:
@@ -155,7 +43,7 @@ def _abandoned(result: Result, states: dict[str, State]) -> str | None:
     if result.environment.get("host") == hostname():
         return None if is_running_here(result) else "the process that ran it was killed."
     if job and (state := State.of(job)).is_over:
-        return f"Slurm job {job} ended before this was done: it is {state}."
+        return f"Slurm job {job} ended before the notebook finished: it is {state}."
     return None
 
 
@@ -164,7 +52,7 @@ def is_active(plan: Plan, states: dict[str, State]) -> bool:
 
 
 def wait(plan: Plan, deadline: float = float("inf"), tell: Callable[[str], None] = say) -> bool:
-    """Tell each job's state and its log until the run is over. False if the deadline came."""
+    """Print each job's state and log until the run ends. Return False if the deadline passes."""
     told: dict[str, State] = {}
     logs = {job.log: _size(plan.run.jobs / job.log) for job in plan.jobs}
     began = time.monotonic()
@@ -208,7 +96,7 @@ def cancel(plan: Plan) -> None:
             os.kill(result.environment["pid"], signal.SIGTERM)
         else:  # the allocation is the user's own, and may hold other work
             how = f"scancel {job}" if job else f"rackbook cancel on {result.environment['host']}"
-            raise Error(f"{result.folder.path} is not run by a job of ours. Stop it with `{how}`.")
+            raise Error(f"rackbook did not submit the job of {result.folder.path}. Use `{how}`.")
     if jobs:
         output_of("scancel", *jobs)
     if not wait(plan, time.monotonic() + _CANCEL_S, tell=lambda _: None):

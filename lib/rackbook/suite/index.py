@@ -1,6 +1,10 @@
-"""`index.html`: every notebook of a run, with its status and its headline figures."""
+"""`index.html`: every notebook of a run, with its answer and its headline metrics.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+pandas and seaborn take a second to import, so they are loaded only if there is something to show.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rackbook.errors import UsageError
@@ -13,7 +17,16 @@ from rackbook.report.display import Table
 from rackbook.report.junit import junit
 from rackbook.report.templating import templates
 
-_MOST_TABLES = 24
+_MOST_IN_FULL = 24  # results or comparisons that are shown with their tables
+
+
+@dataclass
+class _Overview:
+    """What only shows when the results of a run are seen together."""
+
+    findings: list[Finding] = field(default_factory=list)
+    plots: list[Any] = field(default_factory=list)
+    comparisons: list[dict[str, Any]] = field(default_factory=list)
 
 
 def write_index(
@@ -22,58 +35,41 @@ def write_index(
     waiting: Mapping[str, str],
     judge: Callable[[Sequence[Result]], Iterable[Finding]],
 ) -> list[Finding]:
-    """Write the index and `junit.xml`, and return what only shows across the results.
+    """Write the index and `junit.xml`, and return the findings that involve several results.
 
-    `order` has the folders as planned, `waiting` says why one has no result, and `judge` adds
-    findings once all have ended.
+    `order` has the folder names as planned. `waiting` says why a folder has no result yet. `judge`
+    adds findings once every notebook has ended.
     """
+    positions = {name: position for position, name in enumerate(order)}
     while True:
-        stamps = _stamps(run)
+        statuses = _statuses(run)
         results = load_all(run.notebooks())
-        places = {name: place for place, name in enumerate(order)}
-        results.sort(key=lambda result: places.get(result.folder.path.name, len(order)))
-        findings, figures = _across(results)
-        over = not waiting and all(result.status != "running" for result in results)
-        contests = list(_contests(results))
-        findings = [*(judge(results) if over else ()), *findings]
-        findings += [found for contest in contests for found in contest.pop("findings")]
+        results.sort(key=lambda result: positions.get(result.folder.path.name, len(order)))
+        ended = [result for result in results if result.status != "running"]
+        overview = _Overview(list(judge(results)) if ended == results and not waiting else [])
+        _add_nodes(overview, ended)
+        _add_sweeps(overview, ended)
+        _add_interleaved(overview, ended)
         page = templates.get_template("index.html").render(
             title=f"rackbook run {run.path.resolve().name}",
-            entries=[_entry(result, with_table=len(results) <= _MOST_TABLES) for result in results],
+            entries=[_entry(result, in_full=len(results) <= _MOST_IN_FULL) for result in results],
             waiting=waiting,
-            findings=findings,
-            plots=[(figure.png(), figure.alt) for figure in figures],
-            comparisons=contests[:_MOST_TABLES],
+            **vars(overview),
         )
         write_text(run.index, page)
-        write_text(run.junit, junit(results, waiting, findings))
-        # Another job of this run may have ended meanwhile, and its index must not be undone.
-        if _stamps(run) == stamps:
-            return findings
+        write_text(run.junit, junit(results, waiting, overview.findings))
+        # Another job of this run may have ended meanwhile, and its index must not be overwritten.
+        if _statuses(run) == statuses:
+            return overview.findings
 
 
-def _stamps(run: RunFolder) -> list[tuple[str, str]]:
+def _statuses(run: RunFolder) -> list[tuple[str, str]]:
     return [(result.folder.path.name, result.status) for result in load_all(run.notebooks())]
 
 
-def _contests(results: Sequence[Result]) -> Iterator[dict[str, Any]]:
-    """Each interleaved point against the first of its sweep."""
-    firsts: dict[str, Result] = {}
-    for result in results:
-        mark = result.environment.get("interleaved")
-        if (
-            mark
-            and result.status != "running"
-            and (first := firsts.setdefault(mark, result)) != result
-        ):
-            from rackbook.change.interleaved import contest
-
-            yield contest(first, result)
-
-
-def _entry(result: Result, *, with_table: bool) -> dict[str, Any]:
+def _entry(result: Result, *, in_full: bool) -> dict[str, Any]:
     entry = {"result": result, "where": environment.where(result.environment), "table": ""}
-    if with_table and result.has_metrics:
+    if in_full and result.has_metrics:
         from rackbook.report import headlines
 
         try:
@@ -84,25 +80,55 @@ def _entry(result: Result, *, with_table: bool) -> dict[str, Any]:
     return entry
 
 
-def _across(results: Sequence[Result]) -> tuple[list[Finding], list[Any]]:
-    sweeps: dict[tuple[str, ...], list[Result]] = {}
-    peers: dict[str, list[Result]] = {}  # the same point on each node
-    for result in (result for result in results if result.point and result.status != "running"):
-        sweeps.setdefault((result.notebook, *result.point), []).append(result)
-        if "node" in result.point:
-            peers.setdefault(f"{result.notebook} {result.point | {'node': ''}}", []).append(result)
+def _add_nodes(overview: _Overview, results: Sequence[Result]) -> None:
+    """Under --each-node, compare the nodes. Each result has probed and measured only its own."""
+    peers: dict[str, list[Result]] = {}
+    for result in (result for result in results if "node" in result.point):
+        peers.setdefault(f"{result.notebook} {result.point | {'node': ''}}", []).append(result)
     findings: list[Finding] = []
-    figures: list[Any] = []
-    if any(result.has_metrics for result in results):
-        from rackbook.report import headlines
-    for alike in peers.values():
-        # Each of them probed only itself.
-        if nodes := [node for result in alike for node in result.environment.get("nodes", [])]:
+    for group in peers.values():
+        from rackbook.suite.outliers import standing_out
+
+        if nodes := [node for result in group for node in result.environment.get("nodes", [])]:
             findings += health.differences(nodes)
             findings += health.silent_gpus(nodes, 0) if any(n["gpus"] for n in nodes) else []
-        if measured := [result for result in alike if result.has_metrics]:
-            findings += headlines.standing_out(measured)
+        if measured := [result for result in group if result.has_metrics]:
+            findings += standing_out(measured)
+    overview.findings += at_most(findings)
+
+
+def _add_sweeps(overview: _Overview, results: Sequence[Result]) -> None:
+    sweeps: dict[tuple[str, ...], list[Result]] = {}
+    for result in (result for result in results if result.point and result.has_metrics):
+        sweeps.setdefault((result.notebook, *result.point), []).append(result)
     for points in sweeps.values():
-        if measured := [result for result in points if result.has_metrics]:
-            figures += headlines.sweep_figures(measured)
-    return at_most(findings), figures
+        from rackbook.report.sweep_plots import sweep_plots
+
+        overview.plots += _images(lambda points=points: sweep_plots(points))
+
+
+def _add_interleaved(overview: _Overview, results: Sequence[Result]) -> None:
+    if not (points := [result for result in results if result.environment.get("interleaved")]):
+        return
+    from rackbook.change import interleaved, plots, tables
+
+    for change in interleaved.changes(points):
+        overview.findings += interleaved.findings(change)
+        if len(overview.comparisons) < _MOST_IN_FULL:
+            overview.comparisons.append(
+                {
+                    "title": f"{change.matches[0].name}: {interleaved.title(change)}",
+                    "plots": _images(lambda change=change: [plots.plot_ratios(change)]),
+                    "table": tables.verdict_table(change)._repr_html_(),
+                }
+            )
+
+
+def _images(draw: Callable[..., Iterable[Any]]) -> list[tuple[str, str, int]]:
+    """Draw figures without a display, and return the PNG, alternative text and width of each."""
+    import matplotlib as mpl
+
+    from rackbook.report.plots import as_image
+
+    mpl.use("agg")
+    return [as_image(figure) for figure in draw() if hasattr(figure, "savefig")]

@@ -1,4 +1,4 @@
-"""An A/B test: the points of a sweep take turns, a launch at a time, so that drift hits all."""
+"""An A/B test: the points of a sweep alternate launches, so that drift affects all equally."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -56,7 +56,7 @@ def _merge(merged: Result, parts: list[Result], mark: dict[str, str]) -> None:
             if found.level == "info"
             else replace(found, text=f"Launch {len(parts)}: {found.text}")
             for found in parts[-1].findings
-            # What one launch says of its figures, the merged metrics say better.
+            # The notes of one launch describe its results, which the merged metrics replace.
             if (found.level != "info" or found.code.startswith("noise-"))
             and (found.code, str(found.subjects)) not in known
         )

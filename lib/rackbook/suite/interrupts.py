@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and the end of a job's time, all as one request to stop."""
+"""Treating Ctrl-C, SIGTERM and a job's time limit as one request to stop."""
 
 import signal
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 from rackbook.launch.slurm import queue
 from rackbook.record.result import Status
 
-GRACE_S = 20  # for a notebook to draw what it has; Slurm's default wait before SIGKILL is 30 s
+GRACE_S = 20  # for a notebook to plot what it has; schedulers usually send SIGKILL after 30 s
 
 _CAUSES = {
     signal.SIGINT: "interrupted by Ctrl-C.",

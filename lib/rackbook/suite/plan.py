@@ -61,7 +61,9 @@ class Plan:
         run = RunFolder(path.resolve().parent if Folder(path).result.exists() else path)
         if not run.plan.is_file():
             if not run.notebooks():
-                raise UsageError(f"{path} is not a run folder. Name one of those under outputs/.")
+                raise UsageError(
+                    f"{path} is not a run folder. Name one of the folders under outputs/."
+                )
             # JupyterLab and plain papermill leave results, but nothing to run them again from.
             return cls(run, [Point(folder.path.name, "", {}, []) for folder in run.notebooks()])
         record = read_record(run.plan)
@@ -74,14 +76,14 @@ class Plan:
             raise damaged(run.plan, error) from None
 
     def refuse_secrets(self) -> None:
-        """A saved plan cannot carry them, and must not run with a placeholder instead."""
+        """Secrets are not saved, and a saved plan must not run with a placeholder instead."""
         for point in self.points:
             for name, value in Secrets(point.parameters).hide(point.parameters).items():
                 if name in point.given and HIDDEN in str(value):
                     raise UsageError(
                         f"{name} holds a secret, which is never saved, so a later process cannot "
-                        "use it. Export it, and have the notebook read the variable. In ours, "
-                        "write ${NAME} in its place."
+                        "use it. Export it as a variable, and read that in the notebook. In "
+                        "rackbook's own notebooks, write ${NAME} instead of the secret."
                     )
 
     def results(self, point: Point) -> list[Result]:
@@ -124,7 +126,7 @@ class Plan:
 
         if foreign := self.run.foreign_pages():
             raise UsageError(
-                f"{foreign[0]} is not ours to replace. Give the run a folder of its own."
+                f"{foreign[0]} was not written by rackbook. Give the run a folder of its own."
             )
         jobs = {name: job.id for job in self.jobs for name in job.points}
         waiting = {
@@ -138,7 +140,7 @@ class Plan:
         )
 
     def exit_status(self, across: Sequence[Finding] = ()) -> int:
-        """0 passed, 1 something did not run to its end, 2 a rule is amiss, 3 it found a problem."""
+        """0: passed. 1: a notebook did not finish. 2: a rule matched nothing. 3: a problem."""
         findings = list(across)
         for point in self.points:
             results = self.results(point)

@@ -160,7 +160,7 @@ def _check(notebook: Notebook, chosen: dict[str, Setting]) -> dict[str, Any]:
     except spec.FieldError as error:
         if error.field in chosen:
             raise chosen[error.field].refuse(error) from None
-        shared = " rackbook reads this name; rename yours if it means something else."
+        shared = " rackbook uses this name. Rename your parameter if it means something else."
         ours = error.field in spec.kinds(Job) and notebook.path.parent != FOLDER
         raise UsageError(f"{notebook.name}: {error}{shared * ours}") from None
     result: dict[str, Any] = plain(dict.fromkeys(notebook.parameters) | values)

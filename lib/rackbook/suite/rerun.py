@@ -29,10 +29,11 @@ def replan(earlier: Plan, run: RunFolder) -> Plan:
     copies: dict[str, Path] = {}
     points = []
     for point in earlier.points:
-        if not point.notebook:  # JupyterLab and plain papermill keep the notebook to themselves
+        if not point.notebook:  # made by JupyterLab or plain papermill
             (result,) = earlier.results(point)
             shipped = catalog.FOLDER / f"{safe_name(result.notebook)}.ipynb"
-            declared = catalog.read(shipped).parameters if shipped.exists() else {}
+            source = result.folder.notebook if result.folder.notebook.exists() else shipped
+            declared = catalog.read(source).parameters if source.exists() else {}
             given = [name for name in result.parameters if name in declared]
             point = Point(point.name, str(shipped), result.parameters, given)
         name = Path(point.notebook).name
@@ -70,12 +71,12 @@ def _source(plan: Plan, point: Point) -> str:
         cell.metadata.pop("papermill", None)
         cell.update({"outputs": [], "execution_count": None} if cell.cell_type == "code" else {})
         if HIDDEN in cell.source:
-            raise UsageError(f"a secret was taken out of {path}. Use rackbook run on the original.")
+            raise UsageError(f"a secret was removed from {path}. Use rackbook run on the original.")
     return json.dumps(notebook | {"cells": cells}, indent=1)
 
 
 def drift(earlier: Plan) -> list[Difference]:
-    """What differs between then and now, as far as can be told from here."""
+    """What has changed since the earlier run, as far as this machine can tell."""
     results = (result for point in earlier.points for result in earlier.results(point))
     return list(dict.fromkeys(found for result in results for found in _drift(result, earlier)))
 

@@ -49,7 +49,7 @@ def parse(typed: str) -> Rule:
     text = " ".join(typed.split()).rstrip(".;,")
     if len(text) > 500 or not (match := _RULE.fullmatch(text)):
         raise UsageError(
-            f"{text[:80]!r} is no rule. Write one in quotes, as [NOTEBOOK:] [CASE] METRIC [at X] "
+            f"{text[:80]!r} is not a rule. Write it in quotes as [NOTEBOOK:] [CASE] METRIC [at X] "
             ">= NUMBER [UNIT], such as 'all_reduce plateau >= 400 GB/s'."
         )
     return Rule(
@@ -80,8 +80,8 @@ def read(options: Sequence[str], notebooks: Sequence[str]) -> list[str]:
             rules += _in_file(expand_user(option))
         else:
             raise UsageError(
-                f"--expect {option!r} is no file, and no rule. A rule needs quotes, or the shell "
-                "takes its > sign: --expect 'all_reduce plateau >= 400 GB/s'."
+                f"--expect {option!r} is neither a file nor a rule. Quote a rule, so that the "
+                "shell does not take > as a redirection: --expect 'all_reduce plateau >= 400 GB/s'."
             )
     if len(rules) > MAX_RULES:
         raise UsageError(f"there are {len(rules):,} rules, and the limit is {MAX_RULES:,}.")
@@ -93,7 +93,7 @@ def read(options: Sequence[str], notebooks: Sequence[str]) -> list[str]:
 
 
 def _in_file(path: Path) -> Iterator[str]:
-    """One rule a line. A comment starts with #, and a YAML list reads the same."""
+    """One rule per line. A comment starts with #, and a YAML list reads the same."""
     found = False
     for number, line in enumerate(files.read_typed(path).splitlines(), 1):
         text = re.sub(r"^\s*- |(^|\s)#.*|^---\s*$", "", line).strip()
@@ -104,4 +104,4 @@ def _in_file(path: Path) -> Iterator[str]:
                 raise UsageError(f"{path}, line {number}: {error}") from None
             found = True
     if not found:
-        raise UsageError(f"{path} holds no rule, and would let anything pass. Write one a line.")
+        raise UsageError(f"{path} has no rules, so anything would pass. Write one rule per line.")

@@ -20,13 +20,13 @@ from rackbook.suite.points import Point
 
 
 def claim(plan: Plan) -> None:
-    """Make the run folder, where that harms nothing and nobody."""
+    """Create the run folder, unless that would overwrite files that rackbook did not write."""
     run = plan.run
     with explained(run.path):
         folders = [run.notebook(point.name) for point in plan.points]
         foreign = [f.path for f in folders if any(f.path.glob("*")) and not f.result.exists()]
         if foreign := foreign + run.foreign_pages():
-            raise UsageError(f"{foreign[0]} is not ours to replace. Choose another --out.")
+            raise UsageError(f"{foreign[0]} was not written by rackbook. Choose another --out.")
     plan.start_over(plan.points)
     names = {Path(point.notebook).stem for point in plan.points}
     for folder in run.notebooks():  # the points of an earlier sweep would be drawn with this one's
@@ -65,13 +65,13 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
         groups = [[point] for point in points]
         if plan.interleave:
             groups = [list(own) for _, own in groupby(points, lambda point: point.notebook)]
-        for number, (point, *rivals) in enumerate(groups, 1):
+        for number, (point, *alternatives) in enumerate(groups, 1):
             place = f" ({number} of {len(groups)})" if groups[1:] else ""
             try:
-                if rivals:
+                if alternatives:
                     from rackbook.suite.interleave import take_turns
 
-                    results = list(take_turns(plan.run, [point, *rivals], interrupts, index))
+                    results = list(take_turns(plan.run, [point, *alternatives], interrupts, index))
                 elif plan.each_node:
                     say(f"Running {point.name} on each node{place}")
                     results = fan_out(plan, point, interrupts)

@@ -22,7 +22,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def copy_notebooks(folder: Path) -> dict[Path, bool]:
-    """Ours and the template, each with whether it was copied. One that is there is left alone."""
+    """Copy the notebooks and the template, and return which were copied. Overwrite nothing."""
     copied = {}
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,9 @@ def copy_notebooks(folder: Path) -> dict[Path, bool]:
             copy = folder / path.name
             copied[copy] = not os.path.lexists(copy) and bool(shutil.copyfile(path, copy))
     except OSError as error:
-        raise UsageError(f"cannot write in {folder}: {error.strerror}. Name another.") from None
+        raise UsageError(
+            f"cannot write in {folder}: {error.strerror}. Choose another folder."
+        ) from None
     return copied
 
 
@@ -55,7 +57,7 @@ def _free_port(asked: int | None) -> int:
     for port in [asked] if asked else range(8888, 8988):
         with suppress(OSError), socket.create_server((_LOOPBACK, port)):
             return port
-    raise UsageError(f"port {port} is taken. Choose another with --port.")
+    raise UsageError(f"port {port} is in use. Choose another with --port.")
 
 
 def serve(folder: Path, port: int | None, tell: Callable[[str], None]) -> None:
@@ -74,6 +76,7 @@ def serve(folder: Path, port: int | None, tell: Callable[[str], None]) -> None:
         "ServerApp.root_dir": folder.resolve(),
         "ServerApp.allow_root": True,
         "ServerApp.log_level": "WARN",
+        "AsyncLargeFileManager.files_handler_class": "rackbook.suite.lab_files.FileHandler",
         "IdentityProvider.token": token,
         "LabApp.open_browser": not command and "DISPLAY" in os.environ,
         # Clusters are often offline, and each of these would wait for the network.

@@ -52,7 +52,7 @@ def describe(rank: Rank, gpus: bool) -> dict[str, Any]:
 
 
 def _try_gpus(rank: Rank) -> tuple[list[dict[str, Any]], list[str]]:
-    """The GPUs that compute, and what the others said. Being listed proves nothing."""
+    """Return the GPUs that can compute, and the errors of those that are listed but cannot."""
     answering, errors = [], []
     for index in range(torch.cuda.device_count()):
         rank.progress(f"the test of GPU {index}")

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 Call = Callable[[], object]
 
-# Where launching a call takes this share of its time, the host sets the pace and not the device.
+# If launching a call takes this fraction of its time, the host limits the rate, not the device.
 LAUNCH_BOUND = 0.8
 
 # CUDA blocks the host once its launch queue is full, so launch cost is read off the first calls.

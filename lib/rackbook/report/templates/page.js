@@ -52,11 +52,12 @@ for (const plot of document.querySelectorAll(".plot")) {
 }
 
 // Links to other files of the run work only while this page is in its folder on disk, or on an
-// ordinary web server. JupyterLab serves pages in a sandbox, from which it refuses such links.
+// ordinary web server. Jupyter serves a page in a sandbox, from which it refuses such links.
 const home = document.querySelector("[data-home]")?.dataset.home ?? "";
 const isSandboxed = origin === "null" && location.protocol !== "file:";
 const linksWork = !isSandboxed && decodeURIComponent(location.pathname).endsWith(home);
 for (const link of document.querySelectorAll("a.local")) {
   link.hidden &&= !linksWork;
-  if (!linksWork) link.removeAttribute("href");
+  if (linksWork) link.href ||= link.dataset.href;
+  else link.removeAttribute("href");
 }

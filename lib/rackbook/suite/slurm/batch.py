@@ -88,7 +88,7 @@ def submit(plan: Plan, job: BatchJob, text: str | None = None) -> None:
             timeout=300,
         )
     except subprocess.TimeoutExpired:
-        raise Error("sbatch did not answer. Look in squeue before you submit again.") from None
+        raise Error("sbatch did not answer. Check squeue before you submit again.") from None
     if answer.returncode or not answer.stdout.split():
         said = " ".join(answer.stderr.replace("sbatch: error: ", "").split())
         raise Error(f"Slurm refused the job: {said}. Check its options, in {script}")

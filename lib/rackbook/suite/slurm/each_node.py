@@ -1,4 +1,4 @@
-"""Running a notebook on every node of a job at once, each by itself."""
+"""Running a notebook on every node of a job at once, each node alone."""
 
 import os
 import signal
@@ -47,7 +47,7 @@ def fan_out(plan: Plan, point: Point, interrupts: Interrupts) -> list[Result]:
         if interrupts.cause and result.status in ("running", "interrupted"):
             result = conclude(folder, interrupts.status, interrupts.cause)
         elif result.status == "running":
-            cause = f"{host} did not finish: its runner was killed, or the node failed. Check it."
+            cause = f"{host} did not finish: its runner was killed, or the node failed."
             result = conclude(folder, "failed", cause)
         results.append(result)
     return results
