@@ -1,4 +1,4 @@
-"""The `balanced` plan against PyTorch's own three load balancers, on the same mixes of documents.
+"""Compare the `balanced` plan with PyTorch's three load balancers, on the same document mixes.
 
 Targets: within 2% of the lower bound on every mix and 0.5% on average, and ahead of PyTorch. At 1M
 tokens on 8 ranks, at most 15% of its round-robin's remote blocks, in a median of under 20 ms.
@@ -20,7 +20,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from measuring import interleaved
 from rackbook.context_parallel import Mask, plan
-from rackbook.context_parallel.batches import draw
+from rackbook.context_parallel.analysis.batches import draw
 from rackbook.context_parallel.spec import DISTRIBUTIONS
 
 BLOCK = 128
@@ -28,27 +28,27 @@ MIXES = 200
 
 
 def mix(seed, tokens, longest):
-    """Documents whose mean length is between 512 and 64K, with those over `longest` cut up."""
+    """Documents whose mean length is between 512 and 64K, with those over `longest` split."""
     random = np.random.RandomState(seed)
     lengths = draw(random, DISTRIBUTIONS[seed % 4], 2 ** random.uniform(9, 16), tokens)
     return np.array([min(longest, n - at) for n in lengths for at in range(0, n, longest)])
 
 
 def torch_ptrr(work, ranks):
-    """It reads only the counts of a block mask, so the making of one is left out of its time."""
+    """PTRR reads only the counts of a block mask, so the time to build a full mask is excluded."""
     counts = torch.tensor(work, dtype=torch.int32)[None, None]
     mask = BlockMask.from_kv_blocks(counts, counts[..., None], compute_q_blocks=False)
     return _PTRRLoadBalancer(mask, ranks)._generate_indices()[0].numpy()
 
 
 def by_blocks(documents, ranks, order):
-    """The plan that an order of whole blocks amounts to."""
+    """Convert a permutation of whole blocks to a plan."""
     owner = np.argsort(order[::BLOCK]) // (len(order) // BLOCK // ranks)
     return plan(documents, ranks, method=lambda *_: owner)
 
 
 def torch_per_document(documents, ranks):
-    """Its imbalance. It cuts within blocks, and needs lengths that 2 × ranks divides."""
+    """Return its imbalance. It cuts within blocks, and needs lengths divisible by 2 × ranks."""
     ends = np.unique(np.append(0, np.cumsum(documents) // (2 * ranks) * (2 * ranks)))
     balancer = _PerDocumentHeadTailLoadBalancer([np.diff(ends).tolist()], ranks, "cpu")
     order = balancer._generate_indices()[0].numpy()

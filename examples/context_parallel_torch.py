@@ -23,7 +23,7 @@ from rackbook.context_parallel import plan
 
 
 class PlanBalancer(_LoadBalancer):
-    """Give this to torch wherever it takes a load balancer."""
+    """Pass this to any torch function that takes a load balancer."""
 
     def __init__(self, chosen, device):
         self.order = torch.tensor(chosen.permutation, device=device)[None]
@@ -41,7 +41,7 @@ class Attention(torch.nn.Module):
 device = "cuda" if torch.cuda.is_available() else "cpu"
 mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 
-# The same lengths give the same plan, so each rank makes its own and nothing is sent.
+# The same lengths give the same plan, so each rank computes it without communication.
 documents = [1400, 90, 430]
 chosen = plan(documents, mesh.size())
 balancer = PlanBalancer(chosen, device)
@@ -65,5 +65,5 @@ share = parallelize_module(Attention(), mesh, style)(*shards, mask)
 
 torch.testing.assert_close(output, Attention()(*inputs), atol=1e-4, rtol=1e-4)
 work, rank = int(mask.to_dense().sum()), dist.get_rank()
-print(f"rank {rank}: {work} blocks, as against {chosen.work[rank]} planned\n", end="")
+print(f"rank {rank}: {work} blocks ({chosen.work[rank]} planned)\n", end="")
 dist.destroy_process_group()

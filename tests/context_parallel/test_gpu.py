@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rackbook.context_parallel import Mask, handover, plan, worker
+from rackbook.context_parallel import Mask, plan
+from rackbook.context_parallel.planning import plan_file
+from rackbook.context_parallel.worker import main as worker
 
 pytestmark = [
     pytest.mark.gpu,
@@ -32,11 +34,11 @@ def torchrun(processes, *command):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float32", 0.005)])
 def test_outputs_and_gradients_are_right_and_time_follows_work(tmp_path, dtype, tolerance):
     plans = {name: plan([7000, 90, 900], 4, method=name) for name in ("contiguous", "balanced")}
-    handover.write(tmp_path / "plans.npz", plans)
+    plan_file.write(tmp_path / "plans.npz", plans)
     processes = max(n for n in (1, 2, 4) if n <= torch.cuda.device_count())
     arguments = {"plans": str(tmp_path / "plans.npz"), "processes": processes, "iterations": 1}
     arguments |= {"batch_size": 16, "heads": 16, "head_dim": 64, "dtype": dtype}
-    task = {"worker": "rackbook.context_parallel.worker:main", "arguments": arguments}
+    task = {"worker": "rackbook.context_parallel.worker.main:main", "arguments": arguments}
     task |= {"folder": str(tmp_path), "device": "cuda"}
     torchrun(processes, ROOT / "lib/rackbook/launch/rank/boot.py", json.dumps(task))
     lines = (line for path in tmp_path.rglob("*.jsonl") for line in path.read_text().splitlines())
@@ -59,9 +61,9 @@ def test_lengths_and_block_masks_may_lie_on_a_gpu():
 def test_small_blocks_and_too_little_memory_are_reasons_not_to_run():
     rank = SimpleNamespace(host="node1", device=torch.device("cuda"))
     small, huge = worker.Shape(1, 1, 64, "bfloat16"), worker.Shape(4096, 1024, 64, "bfloat16")
-    assert worker.obstacle(rank, plan([8192], 4), small, None) is None
-    assert "multiple of 128" in worker.obstacle(rank, plan([8192], 4, 64), small, None)
-    assert "Lower batch_size" in worker.obstacle(rank, plan([8192], 4), huge, None)
+    assert worker.reason_to_skip(rank, plan([8192], 4), small, None) is None
+    assert "block=128" in worker.reason_to_skip(rank, plan([8192], 4, 64), small, None)
+    assert "`batch_size`" in worker.reason_to_skip(rank, plan([8192], 4), huge, None)
 
 
 def test_the_example_runs_on_gpus():

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbook.context_parallel import Study
-from rackbook.context_parallel.batches import draw, masks_of, pack
-from rackbook.context_parallel.limits import MAX_CHARACTERS, MAX_DOCUMENTS
+from rackbook.context_parallel.analysis.batches import draw, masks_of, pack
+from rackbook.context_parallel.planning.limits import MAX_CHARACTERS, MAX_DOCUMENTS
 from rackbook.context_parallel.spec import DISTRIBUTIONS
 from rackbook.errors import UsageError
 
@@ -63,6 +63,7 @@ def test_a_comment_is_no_header_for_having_a_word_a_column():
     assert from_file("# sequence lengths\n4096 4096\n1000 7192") == [[4096, 4096], [1000, 7192]]
 
 
+@pytest.mark.slow
 @given(BATCHES)
 def test_many_batches_read_the_same_as_json_as_lines_and_as_a_table(batches):
     table = "".join(f"{at},{length}\n" for at, batch in enumerate(batches) for length in batch)
@@ -89,7 +90,7 @@ def test_any_text_gives_lengths_or_a_complaint_about_documents(text):
         ("4096\n-3\n", "line 2 has '-3'"),
         ("4096\n12.5\n", "line 2 has '12.5'"),
         ("4,096\n300\n", "'4,096' could be one length or several"),
-        ("12.345\n300\n", "thousands marks"),
+        ("12.345\n300\n", "thousands"),
         ("length\n4,096\n", "line 2 has '096'"),
         ("length\n4,196\n", "looks like a table"),
         ("id,length\n1,4,096\n", "line 2 has more cells"),
@@ -100,20 +101,20 @@ def test_any_text_gives_lengths_or_a_complaint_about_documents(text):
         ("length,count\n4096,12\n300,7\n", "histogram"),
         ('{"length": 4096, "count": 12}\n{"length": 300, "count": 7}\n', "histogram"),
         ("# length,batch\n4096,0\n300,0\n7,1\n", "looks like a table"),
-        ("name,length\na,4096\nb,300\nTotal,4396\n", "looks like a sum"),
-        ("name,length\nTotal,4396\na,4096\nb,300\n", "looks like a sum"),
-        ("name,length\na,4096\nSubtotal,40\nb,300\n", "looks like a sum"),
-        ("name,length\na,4096\nb,300\nSum,5000\n", "looks like a sum"),
+        ("name,length\na,4096\nb,300\nTotal,4396\n", "'Total'"),
+        ("name,length\nTotal,4396\na,4096\nb,300\n", "'Total'"),
+        ("name,length\na,4096\nSubtotal,40\nb,300\n", "'Subtotal'"),
+        ("name,length\na,4096\nb,300\nSum,5000\n", "'Sum'"),
         ("# length counts\n512 120\n1024 40\n", "looks like a table"),
         ("# doc length\n17 512\n52 1024\n", "looks like a table"),
-        ('name,length\n# Intro,"4,096"\nb,300\n', "line 2 could be a comment or a row"),
-        ("name,length\na,4096\n# old,9\n", "line 3 could be a comment or a row"),
+        ('name,length\n# Intro,"4,096"\nb,300\n', "line 2 .*comment"),
+        ("name,length\na,4096\n# old,9\n", "line 3 .*comment"),
         ("0 300 4396 4396", "cu_seqlens"),
         (b"PAR1\x15\x04\x15\x10\x00", "not text"),
-        ("id,size\n1,4096\n", "Call the one column of lengths `length`"),
+        ("id,size\n1,4096\n", "line 1 is 'id,size'.*`length`"),
         ("4096\n#DIV/0!\n", "line 2 has '#DIV/0!'"),
         ("batch,length\n,4096\n", "line 2 has ''"),
-        ("[[4096, 300], [7],]", "begins like JSON"),
+        ("[[4096, 300], [7],]", "JSON"),
         ("4,096", "line 1 has '096'"),
         ("0 300 4396 8192", "cu_seqlens"),
         ('{"a": 1}', "length"),
@@ -144,8 +145,8 @@ def test_arrays_and_several_files_are_batches_too():
 @pytest.mark.parametrize(
     ("parameter", "name", "shape", "complaint"),
     [
-        ("documents", "big.npy", (MAX_DOCUMENTS + 1,), "over 16,777,216 numbers"),
-        ("block_mask", "big.npy", (16_385, 16_385), "over 268,435,456 numbers"),
+        ("documents", "big.npy", (MAX_DOCUMENTS + 1,), "16,777,216"),
+        ("block_mask", "big.npy", (16_385, 16_385), "268,435,456"),
         ("documents", "big.txt", (MAX_CHARACTERS,), "over 64 MiB"),
     ],
 )
@@ -159,7 +160,7 @@ def test_a_file_past_its_limit_is_refused_unparsed(parameter, name, shape, compl
 def test_an_array_that_is_cut_short_is_refused(kept):
     np.save("a.npy", [500, 12])
     os.truncate("a.npy", kept)
-    with pytest.raises(UsageError, match=r"a\.npy: it is no whole array"):
+    with pytest.raises(UsageError, match=r"a\.npy: .*np\.save"):
         Study(documents="a.npy")
 
 
@@ -214,11 +215,11 @@ def test_a_block_mask_is_read_from_text_json_or_an_array():
         ({"documents": "lognormel"}, "Did you mean 'lognormal'"),
         ({"documents": "absent.txt"}, "no file found"),
         ({"documents": "300,-5"}, "'-5' is not a number of tokens"),
-        ({"documents": "300", "mask": "causal"}, "causal has no documents"),
+        ({"documents": "300", "mask": "causal"}, "documents: .*mask=causal"),
         ({"tokens": "1G"}, "tokens: .* the limit"),
         ({"tokens": "64M", "mean_length": 2}, "mean_length: .* the limit"),
-        ({"documents": "100M", "tokens": 128}, "batches: .* fill 819,200"),
-        ({"block_mask": "rackbook.toml"}, "block_mask: rackbook.toml: a block mask is one square"),
+        ({"documents": "100M", "tokens": 128}, "batches: .* 819,200"),
+        ({"block_mask": "rackbook.toml"}, "block_mask: rackbook.toml: .*square"),
         ({"plans": "zigzag"}, "Choose from"),
         ({"plans": "absent.py:mine"}, "no file found"),
     ],

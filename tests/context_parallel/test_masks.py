@@ -35,6 +35,7 @@ def dense(counts, indices):
     return BlockMask.from_kv_blocks(counts, indices).to_dense()[0, 0].bool().numpy()
 
 
+@pytest.mark.slow
 @given(DOCUMENTS, st.sampled_from([1, 4, 16, 128]), st.integers(1, 4), KINDS)
 def test_blocks_equal_those_of_create_block_mask(documents, block, ranks, kind):
     made = plan(Mask.packed(documents, block, **kind), ranks)
@@ -48,9 +49,10 @@ def test_blocks_equal_those_of_create_block_mask(documents, block, ranks, kind):
     assert made.mask.dense(np.arange(made.mask.blocks)).tolist() == theirs.to_dense()[0, 0].tolist()
 
 
+@pytest.mark.slow
 @given(DOCUMENTS, st.sampled_from([4, 16]), st.integers(1, 4), KINDS)
 def test_a_ranks_block_mask_is_its_rows_of_torchs_own(documents, block, ranks, kind):
-    from rackbook.context_parallel.attention import block_mask
+    from rackbook.context_parallel.worker.attention import block_mask
 
     made = plan(Mask.packed(documents, block, **kind), ranks)
     tokens, own = len(made.permutation), made.permutation.reshape(ranks, -1)[-1]
@@ -91,7 +93,7 @@ def test_a_mask_of_torchs_own_can_be_planned():
         ([[1], [1, 1]], "differ in length"),
         ([[1, 0], [2, 1]], "only 0 and 1"),
         ([[0.0, -np.inf], [0.0, 0.0]], "only 0 and 1"),
-        ([[0, 0], [0, 0]], "attends nothing"),
+        ([[0, 0], [0, 0]], "all zeros"),
     ],
 )
 def test_a_bad_block_mask_is_refused(matrix, complaint):

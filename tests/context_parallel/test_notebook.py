@@ -39,6 +39,7 @@ def test_four_ranks_share_one_compile_take_turns_and_give_the_unsharded_output(
     codes = {finding.code for finding in result.findings}
     assert {"best-plan", "measured-time", "cpu"} <= codes
     assert "noise-few-cores" not in codes
+    assert "balanced" in result.answer
     assert len(result.tables["metrics"].query("x.isna()")) == 6 * len(PLANS)
     assert result.folder.report.read_text().count("data:image/png") == 5
     kept = {path.name for path in result.folder.path.iterdir()}
@@ -54,9 +55,9 @@ def test_with_no_compiler_it_counts_and_says_why_it_ran_nothing(tmp_path, spawn,
     spawn(sys.executable, "-m", "papermill", NOTEBOOK, "out.ipynb", *arguments).finish(0)
     result = rackbook.load(next(tmp_path.glob("outputs/*/context_parallel")))
     findings = {finding.code: finding.text for finding in result.findings}
-    assert "needs a C++ compiler, and absent++ does not run" in findings["count-only"]
+    assert "absent++" in findings["count-only"]
     assert "noise-few-cores" not in findings  # one of the two processes had nothing to do
-    assert "2 of the 2 batches are padded" in findings["padded"]
+    assert [it.subjects for it in result.findings if it.code == "padded"] == [[0, 1]]
     assert (result.status, list(result.tables["batches"]["tokens"])) == (
         "passed",
         [3570] * 2 + [9000] * 2,

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbook.context_parallel import Mask, plan
-from rackbook.context_parallel.batches import draw
-from rackbook.context_parallel.plans import METHODS
+from rackbook.context_parallel.analysis.batches import draw
+from rackbook.context_parallel.planning.plans import METHODS
 from rackbook.context_parallel.spec import DISTRIBUTIONS, PLANS
 from rackbook.errors import UsageError
 

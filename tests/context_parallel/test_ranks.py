@@ -1,7 +1,8 @@
-"""The rank's side, in a process without pandas. It shares the notebook's compile."""
+"""The worker, in a process without pandas. It shares the notebook's compile cache."""
 
 import inspect
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -14,20 +15,24 @@ BOOT = ROOT / "lib/rackbook/launch/rank/boot.py"
 ALONE = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
+pytestmark = pytest.mark.slow
+
+
 def trials(rank):
     import sys
 
-    sys.modules["pandas"] = None
+    sys.modules.update(dict.fromkeys(["pandas", "scipy", "matplotlib", "rackbook.inputs.files"]))
     import numpy as np
     import torch
 
-    import rackbook.context_parallel.worker  # noqa: F401
-    from rackbook.context_parallel import Mask, attention, plan
-    from rackbook.context_parallel.bench import Bench
+    import rackbook.context_parallel.worker.main  # noqa: F401
+    from rackbook.context_parallel import Mask, plan
+    from rackbook.context_parallel.worker import attention
+    from rackbook.context_parallel.worker.benchmark import Benchmark
 
     def errors(mask, backward=False, spoil=None):
         made = plan(mask, 4)
-        bench = Bench(rank, made, 1, 1, 64, "float32")
+        bench = Benchmark(rank, made, 1, 1, 64, "float32")
         bench.backward = backward
         if spoil:
             spoil(made)
@@ -97,7 +102,10 @@ def test_one_graph_serves_every_mask_and_share(recorded):
 
 
 def test_a_fall_back_to_eager_is_an_error(recorded):
-    assert ["is not compiled" in row["eager"] for row in recorded if "eager" in row] == [True, True]
+    assert ["TORCHDYNAMO_DISABLE" in row["eager"] for row in recorded if "eager" in row] == [
+        True,
+        True,
+    ]
 
 
 def test_a_plan_plugs_into_torchs_own_context_parallelism(spawn):
@@ -112,5 +120,5 @@ def test_a_plan_plugs_into_torchs_own_context_parallelism(spawn):
     output = (
         spawn(*torchrun, "start.py", example, env={"CUDA_VISIBLE_DEVICES": ""}).finish(0).output
     )
-    assert "rank 0: 38 blocks, as against 38 planned" in output
-    assert "rank 1: 39 blocks, as against 39 planned" in output
+    assert re.search(r"rank 0: 38\D+38\b", output)
+    assert re.search(r"rank 1: 39\D+39\b", output)

@@ -1,61 +1,120 @@
-"""What the counts and the times say, in sentences."""
+"""The answer and the findings: which plan to use, and whether the timings confirm the counts."""
 
 from collections.abc import Iterator
 
 import pandas as pd
 
-from rackbook.context_parallel.counting import Counts
+from rackbook.context_parallel.analysis.counting import Counts, summary_of
+from rackbook.context_parallel.analysis.summary import best_plan
 from rackbook.context_parallel.measuring import Timings
 from rackbook.context_parallel.spec import BASELINE
-from rackbook.inputs.units import format_time
+from rackbook.errors import UsageError
+from rackbook.inputs.units import format_number
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, Level
+from rackbook.record.shared_findings import measured_on_cpu
 from rackbook.stats.comparison import compare
 from rackbook.stats.variation import MIN_LAUNCHES, stragglers
 
-_AS_PREDICTED = 0.1
-_NEAR_BOUND = 1.02
-_MUCH_PADDING = 0.05
-_MORE_WORK = "Raise batch_size, heads or tokens."
+_PREDICTION_TOLERANCE = 0.1
+_MAX_FINE_IMBALANCE = 1.02
+_MAX_PADDING_SHARE = 0.05
+_MORE_WORK = "Increase `batch_size`, `heads` or `tokens`."
+_VERDICTS = {  # "worse" means that the baseline was slower than the best plan
+    "worse": "and it ran faster",
+    "same": "and the two ran about equally fast",
+    "inconclusive": "but the timing is inconclusive",
+}
 
 
-def explain(counts: Counts, timings: Timings | None = None) -> list[Finding]:
-    """The plan to use and what it gains, and with timings whether the ranks bear that out."""
-    findings = [_best_plan(counts), *_padding(counts), *_coarse_blocks(counts)]
+def answer(counts: Counts | pd.DataFrame, timings: Timings | None = None) -> str:
+    """Say in one sentence which plan to use. The arguments are those of `explain`."""
+    _check_pair(counts, timings)
+    name, advice = _advice(summary_of(counts))
+    if timings and timings.wrong:
+        plans, error = listing(timings.wrong), max(timings.errors.values())
+        return f"Sharded attention gave wrong output with {plans} (an error of up to {error:.1%})."
+    if timings and timings.ended_early:
+        return f"The timing did not finish, but the block counts are complete and favour `{name}`."
+    times = _times(timings) if timings else {}
+    if not timings or name == BASELINE or not {name, BASELINE} <= times.keys():
+        return f"{advice}."
+    verdict = compare(times[name], times[BASELINE]).verdict
+    medians = f"{_median(times[name])} compared with {_median(times[BASELINE])}"
+    measured = f"on the typical batch ({medians}; {timings.hardware})"
+    if verdict == "better":
+        return f"Block counts favour `{name}`, but it ran slower than `{BASELINE}` {measured}."
+    return f"{advice}, {_VERDICTS[verdict]} {measured}."
+
+
+def explain(counts: Counts | pd.DataFrame, timings: Timings | None = None) -> list[Finding]:
+    """Return the findings: the plan to use, and whether the measured times confirm the counts.
+
+    counts: the result of `count`. Its `summary` or `batches` table also works, but gives only the
+        `best-plan` finding.
+    timings: the result of `measure`, if any.
+    """
+    _check_pair(counts, timings)
+    if not isinstance(counts, Counts):
+        return [_best_plan(summary_of(counts))]
+    findings = [_best_plan(counts.summary), *_padding(counts), *_coarse_blocks(counts)]
     if timings and timings.skipped:
         level: Level = "info" if counts.study.timing == "never" else "warning"
-        text = f"Attention was counted and not run: {timings.skipped}"
-        findings.append(Finding(level, "count-only", text))
+        findings.append(Finding(level, "count-only", timings.why_empty))
     elif timings:
-        findings += _wrong_results(timings)
-        rows = timings.launches.astype({"complete": bool, "launch_bound": bool})
-        rows = rows[rows["complete"] & ~rows["plan"].isin(timings.wrong)]
-        findings += _launch_bound(rows)
+        rows = _valid_launches(timings)
+        findings += [*_wrong_output(timings), *_launch_bound(rows)]
         if len(rows := rows[~rows["launch_bound"]]):
-            findings += [*_measured_gain(counts, timings, rows), _prediction(counts, timings, rows)]
+            findings += [*_measured_time(counts, timings, rows), _prediction(counts, timings, rows)]
         findings += _conditions(counts, timings)
     return findings
 
 
-def _best_plan(counts: Counts) -> Finding:
-    summary, name = counts.summary.set_index("plan"), counts.best
-    best, usual = summary.loc[name], summary.loc[BASELINE]
-    batches = counts.batches["batch"].nunique()
-    setting = counts.setting + (f", over {batches:,} batches" if batches > 1 else "")
+def _check_pair(counts: object, timings: object) -> None:
+    if timings is not None and not (isinstance(counts, Counts) and isinstance(timings, Timings)):
+        raise UsageError(
+            "to explain timings, pass the results of `count` and `measure`, not tables."
+        )
+
+
+def _valid_launches(timings: Timings) -> pd.DataFrame:
+    return timings.launches.query("complete and correct_output")
+
+
+def _times(timings: Timings) -> dict[str, pd.Series]:
+    """Each plan's attention times in ms, from the launches that can be used to compare plans."""
+    rows = _valid_launches(timings).query("not launch_bound")
+    return {str(name): times for name, times in rows.groupby("plan")["attention_ms"]}
+
+
+def _median(times_ms: pd.Series) -> str:
+    return f"{format_number(times_ms.median())} ms"
+
+
+def _advice(summary: pd.DataFrame) -> tuple[str, str]:
+    """The best plan's name, and a sentence without its full stop that recommends it."""
+    name = best_plan(summary)
+    best, baseline = (summary.set_index("plan").loc[plan] for plan in (name, BASELINE))
     if name == BASELINE:
-        text = (
-            f"Keep {name} for {setting}: no other plan gains on it. Its imbalance is "
-            f"{best['imbalance']:.2f}, where the lower bound is {best['bound']:.2f}, and a rank "
-            f"needs {best['remote_share']:.1%} of the remote keys and values."
-        )
-    else:
-        speed = f"{best['speedup']:.2f} × as fast as" if best["speedup"] > 1.01 else "as fast as"
-        text = (
-            f"Use {name} for {setting}. By count its attention is {speed} {BASELINE}'s: imbalance "
-            f"{best['imbalance']:.2f} against {usual['imbalance']:.2f}, where the lower bound is "
-            f"{best['bound']:.2f}. A rank needs {best['remote_share']:.1%} of the remote keys and "
-            f"values, against {usual['remote_share']:.1%}."
-        )
+        reason = f"no plan is clearly better by block count (imbalance {best['imbalance']:.2f})"
+        return name, f"Keep `{name}`, PyTorch's default: {reason}"
+    gain = f"its predicted speedup over `{BASELINE}` (PyTorch's default) is {best['speedup']:.2f}"
+    if best["speedup"] <= 1.01:
+        gain = f"it is predicted to be about as fast as `{BASELINE}` (PyTorch's default)"
+        if best["remote_share"] < baseline["remote_share"]:
+            gain += " with less communication"
+    return name, f"Use the `{name}` plan: {gain}"
+
+
+def _best_plan(summary: pd.DataFrame) -> Finding:
+    name, advice = _advice(summary)
+    best, baseline = (summary.set_index("plan").loc[plan] for plan in (name, BASELINE))
+    text = (
+        f"{advice}. Its imbalance is {best['imbalance']:.2f} (lower bound: {best['bound']:.2f}), "
+        f"and a rank needs {best['remote_share']:.1%} of the remote keys and values."
+    )
+    if name != BASELINE:
+        text += f" `{BASELINE}` has {baseline['imbalance']:.2f} and {baseline['remote_share']:.1%}."
     return Finding("info", "best-plan", text, [name])
 
 
@@ -63,132 +122,129 @@ def _padding(counts: Counts) -> Iterator[Finding]:
     batches = counts.batches.drop_duplicates("batch")
     if len(padded := batches[batches["padding"] > 0]):
         most, study = padded.loc[padded["padding"].idxmax()], counts.study
-        which = f"{len(padded):,} of the {len(batches):,} batches are padded, the most"
-        much = batches["padding"].sum() > _MUCH_PADDING * batches["tokens"].sum()
+        which = f"{len(padded):,} of the {len(batches):,} batches are padded, in the worst case"
+        is_large = batches["padding"].sum() > _MAX_PADDING_SHARE * batches["tokens"].sum()
         yield Finding(
-            "warning" if much else "info",
+            "warning" if is_large else "info",
             "padded",
             f"{which if len(batches) > 1 else 'The sequence is padded'} from {most['tokens']:,} to "
             f"{most['tokens'] + most['padding']:,} tokens, so that each rank has the same number "
-            f"of blocks. Padding counts as no work; a multiple of {study.ranks * study.block:,} "
-            "tokens needs none.",
+            "of blocks. Padding is not counted as work. To avoid it, use a multiple of "
+            f"{study.ranks * study.block:,} tokens.",
             padded["batch"].tolist(),
         )
 
 
 def _coarse_blocks(counts: Counts) -> Iterator[Finding]:
-    if "balanced" not in counts.plans:
-        return
-    least, plan = counts.summary["imbalance"].min(), counts.plans["balanced"]
-    if least > _NEAR_BOUND:
-        share = count(plan.mask.blocks // plan.ranks, "block")
-        yield Finding(
-            "info",
-            "coarse-blocks",
-            f"The best imbalance is still {least:.2f}: with {share} of queries a rank, the pieces "
-            "are too coarse. Use fewer ranks, smaller blocks or longer sequences.",
+    lowest, plan = counts.summary["imbalance"].min(), counts.plans.get("balanced")
+    if plan and lowest > _MAX_FINE_IMBALANCE:
+        text = (
+            f"Even the best plan has an imbalance of {lowest:.2f}, because each rank has only "
+            f"{count(plan.mask.blocks // plan.ranks, 'query block')}. Use fewer ranks, smaller "
+            "blocks or longer sequences."
         )
+        yield Finding("info", "coarse-blocks", text)
 
 
-def _wrong_results(timings: Timings) -> Iterator[Finding]:
+def _wrong_output(timings: Timings) -> Iterator[Finding]:
     if wrong := timings.wrong:
-        yield Finding(
-            "problem",
-            "wrong-output",
-            f"Under {listing(wrong)} the result, put back in order, is not the unsharded one: a "
-            f"block is off by {max(timings.errors[name] for name in wrong):.1%}. Those times mean "
-            "nothing. Try dtype=float32, other nodes or another torch, and report it.",
-            wrong,
+        text = (
+            f"With {listing(wrong)}, the output differs from unsharded attention by up to "
+            f"{max(timings.errors[name] for name in wrong):.1%} in one block. Ignore those times. "
+            "Try `-p dtype=float32`, other nodes or another version of torch, and report the fault."
         )
+        yield Finding("problem", "wrong-output", text, wrong)
 
 
 def _launch_bound(rows: pd.DataFrame) -> Iterator[Finding]:
     if plans := rows.loc[rows["launch_bound"], "plan"].unique().tolist():
-        text = f"Under {listing(plans)} the GPUs waited for the host to launch their work, so "
-        text += f"those times say nothing of the plan. {_MORE_WORK}"
+        text = (
+            f"With {listing(plans)}, the GPUs waited for the CPU to launch kernels, so those times "
+            f"cannot be used to compare plans. {_MORE_WORK}"
+        )
         yield Finding("warning", "launch-bound", text, plans)
 
 
-def _measured_gain(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iterator[Finding]:
-    name = counts.best
-    usual, best = (rows[rows["plan"] == plan] for plan in (BASELINE, name))
-    if usual.empty or best.empty:
+def _measured_time(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iterator[Finding]:
+    name, times = counts.best, _times(timings)
+    if not {name, BASELINE} <= times.keys():
         return
     level: Level = "info"
-    attention = format_time(best["attention_ms"].median() * 1e3)
-    text = f"On the typical batch ({timings.label}) attention takes {attention} under {name}"
+    text = f"With `{name}`, the typical batch takes {_median(times[name])} ({timings.label})."
     if name != BASELINE:
-        change = compare(best["attention_ms"], usual["attention_ms"])
+        change = compare(times[name], times[BASELINE])
         predicted = counts.plans[BASELINE].imbalance / counts.plans[name].imbalance
         low, high = change.interval
-        doubt = f"95% interval {low:.2f} to {high:.2f}"
-        if min(len(best), len(usual)) < MIN_LAUNCHES:
-            doubt = f"inconclusive below {MIN_LAUNCHES} launches"
+        certainty = f"95% interval {low:.2f} to {high:.2f}"
+        if min(len(times[name]), len(times[BASELINE])) < MIN_LAUNCHES:
+            certainty = f"inconclusive with fewer than {MIN_LAUNCHES} launches"
         elif change.verdict == "inconclusive":
-            doubt += ", so inconclusive"
+            certainty += ", which is inconclusive"
         elif change.verdict == "better":
-            level, doubt = "warning", f"{doubt}, so {BASELINE} is the faster here"
-        text += f": {change.ratio:.2f} × as fast as {BASELINE} ({doubt}), where counting predicts"
-        text += f" {predicted:.2f}"
+            level, certainty = "warning", f"{certainty}, so `{BASELINE}` is faster here"
+        text += (
+            f" Its speedup over `{BASELINE}` is {change.ratio:.2f} (geometric mean; {certainty}). "
+            f"The block counts predict {predicted:.2f}."
+        )
     if timings.processes > 1:
-        gather = format_time(rows["gather_ms"].median() * 1e3)
-        text += f". Gathering all keys and values, the same under any plan, takes {gather} more"
-    yield Finding(level, "measured-time", f"{text}.", [name])
+        text += f" Gathering the keys and values adds {_median(rows['gather_ms'])} with any plan."
+    yield Finding(level, "measured-time", text, [name])
 
 
 def _prediction(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Finding:
     plans = rows.groupby("plan")[["imbalance", "measured_imbalance"]].median()
-    miss = (plans["measured_imbalance"] / plans["imbalance"] - 1).abs()
-    if miss.max() <= _AS_PREDICTED:
-        text = f"Measured imbalance is within {miss.max():.1%} of the counted one, and the result"
-        text += f" equals the unsharded one, for {listing(rows['plan'].unique(), 9)}."
+    error = (plans["measured_imbalance"] / plans["imbalance"] - 1).abs()
+    if error.max() <= _PREDICTION_TOLERANCE:
+        text = (
+            f"For {listing(rows['plan'].unique(), 9)}, the measured imbalance is within "
+            f"{error.max():.1%} of the prediction, and the output matches unsharded attention."
+        )
         return Finding("info", "as-predicted", text)
-    name = miss.idxmax()
+    name = error.idxmax()
     text = (
-        f"Under {name} the measured imbalance is {plans['measured_imbalance'][name]:.2f}, where "
-        f"counting predicts {plans['imbalance'][name]:.2f}. "
+        f"With `{name}`, the measured imbalance is {plans['measured_imbalance'][name]:.2f}, but "
+        f"the block counts predict {plans['imbalance'][name]:.2f}. "
     )
     if timings.shares["launch_bound"].any():
-        text += f"GPUs with little work waited for the host to launch it. {_MORE_WORK}"
+        text += f"GPUs with little work waited for the CPU to launch kernels. {_MORE_WORK}"
     elif slow := _slow_ranks(counts, timings):
         text += (
-            f"Given the same work as the others, {listing(slow)} took up to "
-            f"{max(slow.values()):.2f} × as long, and longer in every launch. Look for a slow or "
-            "busy device."
+            f"In every launch, {listing(slow)} took longer than the other ranks for the same work "
+            f"(up to {max(slow.values()):.2f} times as long). Look for a slow or busy device."
         )
     else:
         text += (
-            "No rank was shown to be slow. Counting leaves out noise, a call's fixed cost and the "
-            f"dearer, partly masked blocks, which matter with little work a rank. {_MORE_WORK}"
+            "No rank was consistently slow. The counts ignore noise, the fixed cost per call and "
+            "the extra cost of partly masked blocks, which all matter when ranks have little "
+            f"work. {_MORE_WORK}"
         )
-    return Finding("warning", "off-prediction", text, miss.index[miss > _AS_PREDICTED].tolist())
+    subjects = error.index[error > _PREDICTION_TOLERANCE].tolist()
+    return Finding("warning", "off-prediction", text, subjects)
 
 
 def _slow_ranks(counts: Counts, timings: Timings) -> dict[str, float]:
-    """Only round-robin gives every rank as much work, and of one kind, so only it can tell."""
+    """Compare the ranks under `ptrr`, the only plan that gives them the same mix of blocks."""
     plan = counts.plans.get("ptrr")
-    if plan is None or plan.work.max() > (1 + _AS_PREDICTED) * plan.work.min():
+    if plan is None or plan.work.max() > (1 + _PREDICTION_TOLERANCE) * plan.work.min():
         return {}
     shares = timings.shares.query("plan == 'ptrr' and complete")
-    paces = {
-        f"rank {rank} on {host}": list(own["attention_ms"] / own["work_blocks"])
-        for (rank, host), own in shares.groupby(["rank", "host"])
+    ms_per_block = {
+        f"rank {rank} on {host}": list(rows["attention_ms"] / rows["work_blocks"])
+        for (rank, host), rows in shares.groupby(["rank", "host"])
     }
-    return stragglers(paces, "lower")
+    return stragglers(ms_per_block, "lower")
 
 
 def _conditions(counts: Counts, timings: Timings) -> Iterator[Finding]:
-    ranks = counts.study.ranks
-    if timings.processes < ranks:
-        who = f"{timings.processes} processes" if timings.processes > 1 else "One process"
-        text = f"{who} stood in for the {ranks:,} ranks, and timed their shares one after another."
-        text += f" The time of gathering is not that of {ranks:,} ranks."
+    if timings.processes < (ranks := counts.study.ranks):
+        text = (
+            f"There were fewer processes ({timings.processes}) than ranks ({ranks:,}), so each "
+            "process timed the shards of several ranks, one after another. The gather time does "
+            f"not apply to {ranks:,} ranks."
+        )
         yield Finding("info", "stand-ins", text)
     if timings.device == "cpu":
-        text = "These times are a CPU's, forward only. They test the counts, and say nothing about"
-        text += (
-            " GPUs."
-            + " Ranks outnumber cores: attention was timed in turn, and gathering was not."
-            * timings.in_turn
-        )
-        yield Finding("info", "cpu", text)
+        detail = "Only the forward pass was timed."
+        if timings.in_turn:
+            detail += " With more ranks than cores, attention was timed one rank at a time."
+        yield measured_on_cpu(detail)

@@ -1,4 +1,4 @@
-"""Users' files of document lengths and of block masks: text, CSV, JSON or .npy."""
+"""Reading document lengths and block masks from text, CSV, JSON or .npy files."""
 
 import io
 import json
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from rackbook.context_parallel.limits import MAX_CELLS, MAX_CHARACTERS, MAX_DOCUMENTS
-from rackbook.context_parallel.masks import Ints, Mask, as_lengths
+from rackbook.context_parallel.planning.limits import MAX_CELLS, MAX_CHARACTERS, MAX_DOCUMENTS
+from rackbook.context_parallel.planning.masks import Ints, Mask, as_lengths
 from rackbook.errors import UsageError
 from rackbook.inputs import files, sheets
 from rackbook.prose import listing, squash
@@ -31,7 +31,7 @@ Line = tuple[int, str]
 
 
 def read_lengths(path: Path) -> list[Ints]:
-    """The document lengths of each batch: a row is a batch, and so is a lone column."""
+    """Read the document lengths of each batch. Each row is a batch, and so is a single column."""
     with files.reading(path):
         found = _length_in(_read(path, _parse_lengths, MAX_DOCUMENTS))
         if isinstance(found, np.ndarray):
@@ -47,20 +47,20 @@ def read_lengths(path: Path) -> list[Ints]:
 
 
 def read_mask(path: Path, block: int) -> Mask:
-    """A matrix of 0 and 1, with a row for each query block."""
+    """Read a matrix of 0 and 1, with one row per query block."""
     with files.reading(path):
         matrix = _read(path, lambda text: list(map(_row, _lines(text))), MAX_CELLS)
         return Mask.from_blocks(matrix, block)
 
 
-def _read(path: Path, parse: Callable[[str], Any], most_numbers: int) -> Any:
+def _read(path: Path, parse: Callable[[str], Any], max_values: int) -> Any:
     if path.suffix.lower() == ".npy":
         try:
             array = np.lib.format.open_memmap(path, "r")
         except ValueError:
-            raise UsageError("it is no whole array of numbers. Write it with np.save.") from None
-        if array.size > most_numbers:
-            raise UsageError(f"it has over {most_numbers:,} numbers, the limit. Save fewer.")
+            raise UsageError("it is not a complete numeric array. Write it with np.save.") from None
+        if array.size > max_values:
+            raise UsageError(f"it exceeds the limit of {max_values:,} values. Save fewer.")
         return array
     text = files.read_typed(path, MAX_CHARACTERS)
     if "\0" in text:
@@ -74,7 +74,7 @@ def _read(path: Path, parse: Callable[[str], Any], most_numbers: int) -> Any:
     try:
         return json.loads("\n".join(lines))
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"it begins like JSON, and is not: {error}.") from None
+        raise UsageError(f"it starts like JSON, but is not valid JSON: {error}.") from None
 
 
 def _parse_lengths(text: str) -> list[list[int]]:
@@ -88,15 +88,15 @@ def _parse_lengths(text: str) -> list[list[int]]:
     plain = [line for _, line in lines if line.isdigit()]
     if grouped and len(lines) > 1 and len(grouped) + len(plain) == len(lines):
         raise UsageError(
-            f"{grouped[0]!r} could be one length or several. Leave out thousands marks, or put "
-            "each batch in [brackets]."
+            f"{grouped[0]!r} could be one length or several. Remove thousands separators, or "
+            "put each batch in [brackets]."
         )
     rows = list(map(_row, lines))
     if all(len(row) == 1 for row in rows):
         return [[length for (length,) in rows]]
     if titled or _is_numbered(rows) or _has_commented_header(text, rows):
         raise UsageError(
-            "it looks like a table. Give it a header with no #, such as `batch,length`, or put "
+            "it looks like a table. Add a header without a #, such as `batch,length`, or put "
             "each batch in [brackets]."
         )
     return rows
@@ -108,25 +108,23 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _is_title(line: Line) -> bool:
-    """Whether a first line names a lone column, which need not be called `length`."""
+    """Whether the first line is the header of a single column, which may have any name."""
     number, text = line
     if not re.match(r"[^\W\d]", text) or squash(text) in ("na", "nan", "inf"):
         return False
     if re.search(r"[,;\t|]|batch", text, re.IGNORECASE):
-        raise UsageError(
-            f"line {number} is {text[:60]!r}. Call the one column of lengths `length`."
-        )
+        raise UsageError(f"line {number} is {text[:60]!r}. Name the column of lengths `length`.")
     return True
 
 
 def _is_numbered(rows: list[list[int]]) -> bool:
-    """Whether the first column counts the rows or their batches, as pandas' index does."""
+    """Whether the first column numbers the rows or their batches, like a pandas index."""
     steps = {below[0] - above[0] for above, below in pairwise(rows)}
     return len(rows) > 1 and rows[0][0] <= 1 and steps <= {0, 1}
 
 
 def _has_commented_header(text: str, rows: list[list[int]]) -> bool:
-    """As np.savetxt writes one: a comment with a word for each column, one of them the length."""
+    """Whether a comment names each column, including a length, as np.savetxt's header does."""
     lines = (line[1:] for line in text.split("\n")[:100] if line[:1] == "#")
     comments = (_WORD.findall(line) for line in lines if not _CAPTION.fullmatch(line))
     widths = {len(row) for row in rows}
@@ -135,11 +133,11 @@ def _has_commented_header(text: str, rows: list[list[int]]) -> bool:
 
 def _refuse_histogram(names: Iterable[str]) -> None:
     if {"count", "freq", "frequency"}.intersection(names):
-        raise UsageError("it looks like a histogram. Give each document's length, in their order.")
+        raise UsageError("it looks like a histogram. List the length of each document, in order.")
 
 
 def _from_table(names: list[str], rows: Iterable[sheets.Row]) -> list[list[int]]:
-    """The lengths are one column, which a `batch` column may group."""
+    """Read the column of lengths, grouped by the `batch` column if there is one."""
     _refuse_histogram(names)
     column = next(at for at, name in enumerate(names) if _LENGTH_NAME.fullmatch(name))
     batches, total = defaultdict(list), 0
@@ -147,7 +145,7 @@ def _from_table(names: list[str], rows: Iterable[sheets.Row]) -> list[list[int]]
         cells += [""] * (len(names) - len(cells))
         batch = _number(cells[names.index("batch")], number) if "batch" in names else 0
         length = _number(cells[column], number)
-        if length >= total or squash(cells[0]) != "sum":  # which may also name a task
+        if length >= total or squash(cells[0]) != "sum":  # "sum" may also name a task
             sheets.refuse_total(cells[0])
         batches[batch].append(length)
         total += length
@@ -158,8 +156,8 @@ def _length_in(record: Any) -> Any:
     if not isinstance(record, dict):
         return record
     keys = [key for key in record if _LENGTH_NAME.fullmatch(squash(key))]
-    if len(keys) != 1 or squash(keys[0]) == "tokens":  # there, it usually holds the tokens' ids
-        raise UsageError(f"it has the keys {listing(record)}. Call the one with lengths `length`.")
+    if len(keys) != 1 or squash(keys[0]) == "tokens":  # in JSON, that key holds token ids
+        raise UsageError(f"it has the keys {listing(record)}. Name the key with lengths `length`.")
     if not isinstance(record[keys[0]], list):
         _refuse_histogram(map(squash, record))
     return record[keys[0]]
@@ -178,7 +176,7 @@ def _row(line: Line) -> list[int]:
 def _number(word: str, line: int) -> int:
     if _PLAIN.fullmatch(word):
         return int(word)
-    # 096 is what a thousands mark leaves, and 4K could be 4,000 tokens or 4,096.
+    # Refuse 096, which follows a thousands separator, and 4K, which could be 4,000 or 4,096.
     if re.fullmatch(r"\+?(?!0\d)\d[^kKmM]*", word):
         with suppress(UsageError):
             return sheets.count(word)
@@ -189,5 +187,5 @@ def _batch(values: Any) -> Ints:
     lengths = as_lengths(values)
     steps = np.diff(lengths)
     if values[0] == 0 and len(steps) and steps[0] > 0 and (steps >= 0).all():
-        raise UsageError("these rise from 0, like cu_seqlens. Give their differences, the lengths.")
+        raise UsageError("the values rise from 0, like cu_seqlens. Give their differences instead.")
     return lengths

@@ -1,4 +1,4 @@
-"""What to count and run. Every command imports this, so numpy waits until it is needed."""
+"""The parameters of the notebook. Every command imports this, so numpy is imported late."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from rackbook.context_parallel.limits import (
+from rackbook.context_parallel.planning.limits import (
     MAX_BATCHES,
     MAX_BLOCK,
     MAX_BLOCKS,
@@ -16,12 +16,12 @@ from rackbook.context_parallel.limits import (
 )
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import expand_user, find_files
-from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.units import parse_size
 from rackbook.inputs.values import Files, between, choose, convert, split
 
 if TYPE_CHECKING:
-    from rackbook.context_parallel.masks import Ints, Mask
+    from rackbook.context_parallel.planning.masks import Ints, Mask
 
 PLANS = ("contiguous", "head_tail", "document_head_tail", "striped", "ptrr", "balanced")
 BASELINE = "head_tail"
@@ -39,7 +39,7 @@ def _tokens(value: Any) -> int:
 
 
 def _documents(value: Any) -> Any:
-    """A distribution's name, lengths, or the files that hold them."""
+    """Convert `documents` to the name of a distribution, to lengths, or to file names."""
     if not isinstance(value, os.PathLike) and not os.path.lexists(str(value)):
         items = split(value)
         if all(_LENGTH.fullmatch(str(item)) for item in items):
@@ -48,7 +48,7 @@ def _documents(value: Any) -> Any:
             return tuple(map(_tokens, items))
         if isinstance(value, str) and value.strip().replace("-", "").isalpha():
             return choose(value, {name: name for name in DISTRIBUTIONS})
-    # Recorded as it is, a folder named 2024 would come back as a length.
+    # Without the ./, a folder named 2024 would be read back from the record as a length.
     return tuple(f"./{name}" if _LENGTH.fullmatch(name) else name for name in convert(value, Files))
 
 
@@ -58,50 +58,79 @@ def _plans(value: Any) -> tuple[str, ...]:
     for item in map(str, split(value)):
         source, colon, _ = item.rpartition(":")
         if source.endswith(".py") and not expand_user(source).is_file():
-            raise UsageError(f"no file found at {source!r}, looking from {Path.cwd()}.")
+            raise UsageError(f"no file found at {source!r}. The current directory is {Path.cwd()}.")
         names += [item] if colon else choose(item, spellings)
     return tuple(dict.fromkeys(names if BASELINE in names else [BASELINE, *names]))
 
 
 def _dtype(value: Any) -> str:
     spellings = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-    own = {name: name for name in ("auto", *spellings.values())}
-    return choose(str(value).removeprefix("torch."), own | spellings)
+    full_names = {name: name for name in ("auto", *spellings.values())}
+    return choose(str(value).removeprefix("torch."), full_names | spellings)
 
 
 Tokens = Annotated[int, _tokens]
 
 
+@documented
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    """Plans on a kind of mask. The notebook's parameters cell explains each field."""
+    """The attention mask, the sharding plans to compare on it, and how to time them."""
 
-    mask: Literal["documents", "causal", "sliding_window", "prefix_lm"] = "documents"
-    tokens: Tokens | None = None
-    documents: Annotated[Any, _documents] | None = None
-    mean_length: Tokens = 2048
-    batches: Annotated[int, between(1, MAX_BATCHES)] | None = None
-    window: Tokens = 1024
-    prefix: Tokens = 1024
-    block_mask: Files | None = None
-    block: Annotated[int, between(1, MAX_BLOCK)] = 128
-    ranks: Annotated[int, between(1, MAX_RANKS)] = 4
-    plans: Annotated[tuple[str, ...], _plans] = PLANS
-    timing: Literal["auto", "always", "never"] = "auto"
-    batch_size: Annotated[int, between(1, 4096)] = 1
-    heads: Annotated[int, between(1, 1024)] = 1
-    head_dim: Annotated[int, between(16, 512)] = 64
-    dtype: Annotated[str, _dtype] = "auto"
-    iterations: Annotated[int, between(1, 10_000)] = 4
-    seed: Annotated[int, between(0, 2**32 - 1)] = 0
+    mask: Literal["documents", "causal", "sliding_window", "prefix_lm"] = parameter(
+        "documents", "documents (causal per document), causal, sliding_window or prefix_lm."
+    )
+    tokens: Tokens | None = parameter(
+        None, "Sequence length, such as 1M. Default: 8K, or the total of your documents."
+    )
+    documents: Annotated[Any, _documents] | None = parameter(
+        None,
+        "Document lengths, files that list them, or a distribution to draw them from: lognormal "
+        "(the default), exponential, uniform or pareto.",
+    )
+    mean_length: Tokens = parameter("2K", "Mean length of random documents, in tokens.")
+    batches: Annotated[int, between(1, MAX_BATCHES)] | None = parameter(
+        None, "Number of sequences to count. Default: 16 random ones, or all of yours."
+    )
+    window: Tokens = parameter("1K", "For sliding_window: the number of tokens that a query sees.")
+    prefix: Tokens = parameter("1K", "For prefix_lm: the length of the bidirectional prefix.")
+    block_mask: Files | None = parameter(
+        None, "Files with a square matrix of 0 and 1, to use as the mask instead."
+    )
+    block: Annotated[int, between(1, MAX_BLOCK)] = parameter(128, "Block size, in tokens.")
+    ranks: Annotated[int, between(1, MAX_RANKS)] = parameter(
+        4, "Number of ranks that share a sequence. It may exceed the number of devices."
+    )
+    plans: Annotated[tuple[str, ...], _plans] = parameter(
+        "all", "Plans to compare, such as ptrr,balanced. Add your own as file.py:function."
+    )
+    timing: Literal["auto", "always", "never"] = parameter(
+        "auto", "always or never. auto times attention unless a CPU would take too long."
+    )
+    batch_size: Annotated[int, between(1, 4096)] = parameter(
+        1, "Sequences per timed call. They all use the same mask."
+    )
+    heads: Annotated[int, between(1, 1024)] = parameter(1, "Number of attention heads.")
+    head_dim: Annotated[int, between(16, 512)] = parameter(64, "Dimension of each head.")
+    dtype: Annotated[str, _dtype] = parameter(
+        "auto", "float32, bfloat16 or float16. auto is bfloat16 on GPUs and float32 on CPUs."
+    )
+    iterations: Annotated[int, between(1, 10_000)] = parameter(
+        4, "Timings per rank and launch. The fastest one is used."
+    )
+    seed: Annotated[int, between(0, 2**32 - 1)] = parameter(
+        0, "Random seed for the document lengths and the input tensors."
+    )
 
     def __post_init__(self) -> None:
         convert_fields(self)
         if self.documents and (self.block_mask or self.mask == "causal"):
             other = "block_mask" if self.block_mask else "mask=causal"
-            raise FieldError("documents", f"{other} has no documents. Leave one of them out.")
+            raise FieldError(
+                "documents", f"it cannot be combined with {other}. Remove one of them."
+            )
         if self.block_mask and self.mask != "documents":
-            raise FieldError("mask", "block_mask is the whole mask. Leave one of them out.")
+            raise FieldError("mask", "it cannot be combined with block_mask. Remove one of them.")
         try:
             longest, batches = self.longest, self.batch_count
         except UsageError as error:
@@ -109,25 +138,26 @@ class Study:
         if -(-longest // (self.block * self.ranks)) * self.ranks > MAX_BLOCKS:
             raise FieldError(
                 "tokens",
-                f"a sequence of {longest:,} tokens has over {MAX_BLOCKS:,} blocks, which is the "
-                "limit. Set tokens to pack shorter ones, or raise block.",
+                f"a sequence of {longest:,} tokens exceeds the limit of {MAX_BLOCKS:,} blocks. "
+                "Set `tokens` to a shorter length, or increase `block`.",
             )
         if self.distribution and longest > self.mean_length * MAX_DOCUMENTS:
-            text = f"a sequence would have over {MAX_DOCUMENTS:,} documents, the limit. Raise it."
+            text = f"a sequence would exceed the limit of {MAX_DOCUMENTS:,} documents. Increase it."
             raise FieldError("mean_length", text)
         if batches > MAX_BATCHES:
-            raise FieldError("batches", f"these files fill {batches:,}. Set up to {MAX_BATCHES:,}.")
+            text = f"the input has {batches:,} batches. Set `batches` to {MAX_BATCHES:,} or fewer."
+            raise FieldError("batches", text)
 
     @property
     def distribution(self) -> str | None:
-        """That of the documents' lengths, where they are drawn."""
+        """The distribution of the document lengths, or None if they are not random."""
         if not self.documents and not self.block_mask and self.mask == "documents":
             return "lognormal"
         return self.documents if isinstance(self.documents, str) else None
 
     @property
     def longest(self) -> int:
-        """The tokens of the longest sequence."""
+        """The length of the longest sequence, in tokens."""
         if self.block_mask:
             return max(mask.tokens for mask in self.given_masks)
         return self.tokens or max(self._given_tokens, default=_DEFAULT_TOKENS)
@@ -136,10 +166,10 @@ class Study:
     def batch_count(self) -> int:
         if self.distribution:
             return self.batches or _DEFAULT_BATCHES
-        held = len(self.given_masks or self.given_lengths) or 1
+        available = len(self.given_masks or self.given_lengths) or 1
         if self.given_lengths and self.tokens:
-            held = -(-sum(self._given_tokens) // self.tokens)
-        return min(held, self.batches or held)
+            available = -(-sum(self._given_tokens) // self.tokens)
+        return min(available, self.batches or available)
 
     @property
     def _given_tokens(self) -> list[int]:
@@ -147,19 +177,20 @@ class Study:
 
     @cached_property
     def given_lengths(self) -> list["Ints"]:
-        """The user's own batches of documents, if there are any."""
+        """The user's document lengths, one array per batch."""
         if not isinstance(self.documents, tuple):
             return []
-        from rackbook.context_parallel import masks, readers
+        from rackbook.context_parallel import readers
+        from rackbook.context_parallel.planning.masks import as_lengths
 
         if isinstance(self.documents[0], int):
-            return [masks.as_lengths(self.documents)]
+            return [as_lengths(self.documents)]
         paths = find_files(self.documents)
         return [batch for path in paths for batch in readers.read_lengths(path)]
 
     @cached_property
     def given_masks(self) -> list["Mask"]:
-        """The user's own block masks, one a file."""
+        """The user's block masks, one per file."""
         if not self.block_mask:
             return []
         from rackbook.context_parallel import readers

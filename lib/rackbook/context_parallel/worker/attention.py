@@ -1,4 +1,4 @@
-"""Compiled flex_attention on a share of the queries, and what it must equal."""
+"""Compiled flex_attention on a shard of the queries, and the unsharded reference."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from rackbook.context_parallel.masks import Ints, Mask
+from rackbook.context_parallel.planning.masks import Ints, Mask
 from rackbook.errors import Error
 
 
 def block_mask(mask: Mask, queries: Ints, device: torch.device) -> BlockMask:
-    """The mask of these query tokens, which are whole blocks, over all keys in their own order.
+    """Build the mask of these query tokens (whole blocks) over all keys in sequence order.
 
     Masks differ only in the values of their tensors, so one compiled kernel serves them all.
     """
@@ -52,23 +52,23 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor
     output, compiled = (None, False) if disabled else _flex(query, key, value, mask)
     if not compiled:
         raise Error(
-            "flex_attention is not compiled, and eager it computes every block, which hides all "
-            "imbalance. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."
+            "flex_attention is not compiled, and in eager mode it computes every block, which "
+            "hides the imbalance. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."
         )
     assert isinstance(output, Tensor)
     return output
 
 
-def unsharded(mask: Mask, data: list[Tensor], beat: Callable[[], None]) -> list[Tensor]:
-    """The output for a query, key and value; given the output's gradient too, their gradients.
+def unsharded(mask: Mask, data: list[Tensor], heartbeat: Callable[[], None]) -> list[Tensor]:
+    """Compute the reference output, and the gradients if `data` includes the output's gradient.
 
-    It is plain attention in float32, one row of blocks at a time, and knows nothing of a plan.
+    This is plain attention in float32, one row of blocks at a time, independent of any plan.
     """
     backward, device = len(data) == 4, data[0].device
     results = [torch.zeros_like(data[0], dtype=torch.float32) for _ in range(4 if backward else 1)]
     for row in np.flatnonzero(mask.work).tolist():
         if row % 16 == 0:
-            beat()
+            heartbeat()
         queries = np.arange(row * mask.block, min((row + 1) * mask.block, mask.tokens))
         keys = np.flatnonzero(mask.dense(np.array([row]))[0].repeat(mask.block))
         start, stop, here, there = (
@@ -89,10 +89,10 @@ def unsharded(mask: Mask, data: list[Tensor], beat: Callable[[], None]) -> list[
 
 
 def error(found: Tensor, expected: Tensor, block: int) -> float:
-    """The relative error of the worst block. Random data in a wrong place gives about 1.4."""
+    """The relative error of the worst block. Misplaced random data gives about 1.4."""
     size, miss = (
         tensor.unflatten(2, (-1, block)).square().sum(dim=(0, 1, 3, 4)).sqrt()
         for tensor in (expected, found.float() - expected)
     )
-    # Padding should be zero, and has no size of its own to be held against.
+    # The expected output of padding is zero, so the denominator needs a minimum.
     return float((miss / size.clamp(min=size.max() / 1000)).nan_to_num(nan=1e9).max())

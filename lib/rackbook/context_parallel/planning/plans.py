@@ -1,4 +1,4 @@
-"""Plans: which rank owns each block of queries, and what follows from that."""
+"""Sharding plans: which rank owns each query block, and the resulting work and communication."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rackbook.context_parallel.balance import balanced
-from rackbook.context_parallel.limits import MAX_RANKS
-from rackbook.context_parallel.masks import Ints, Mask, as_array, whole
+from rackbook.context_parallel.planning.balanced import balanced
+from rackbook.context_parallel.planning.limits import MAX_RANKS
+from rackbook.context_parallel.planning.masks import Ints, Mask, as_array, as_integer
 from rackbook.errors import UsageError
 from rackbook.inputs.values import choose
 
@@ -18,7 +18,7 @@ Method = Callable[[Mask, int], ArrayLike]
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A sequence shared out over ranks. `owner[i]` is the rank of query block `i`.
+    """A sequence sharded over ranks. `owner[i]` is the rank of query block `i`.
 
     A rank also holds the keys and values of its own blocks.
     """
@@ -44,24 +44,24 @@ class Plan:
 
     @cached_property
     def work(self) -> Ints:
-        """Each rank's non-empty blocks."""
+        """The number of non-empty blocks per rank."""
         return np.bincount(self.owner, self.mask.work, self.ranks).astype(np.int64)
 
     @property
     def imbalance(self) -> float:
-        """The busiest rank's work over the mean."""
+        """The busiest rank's work divided by the mean."""
         return float(self.work.max() / self.work.mean())
 
     @property
     def bound(self) -> float:
-        """No plan has a lower imbalance: some rank has the mean, and some the largest block."""
+        """The lower bound on imbalance: the busiest rank has at least the largest row."""
         return max(1.0, float(self.mask.work.max() / self.work.mean()))
 
     @cached_property
     def remote(self) -> Ints:
         """The blocks of keys and values that each rank needs and does not hold."""
         mask, line = self.mask, self.mask.blocks + 1
-        # Each rank gets its own stretch of one line, so that one sweep merges the runs of all.
+        # Offset each rank's runs into a separate range, so that one pass merges them all.
         offset = self.owner[mask.row] * line
         order = np.argsort(offset + mask.first)
         first, reached = (offset + mask.first)[order], (offset + mask.stop)[order]
@@ -74,7 +74,7 @@ class Plan:
 
     @property
     def remote_share(self) -> NDArray[np.float64]:
-        """`remote`, as a share of what the other ranks hold."""
+        """`remote`, as a fraction of the blocks that the other ranks hold."""
         return self.remote / max(1, self.mask.blocks - self.mask.blocks // self.ranks)
 
     def _tokens_of(self, blocks: Ints) -> Ints:
@@ -84,23 +84,29 @@ class Plan:
 def plan(
     documents: ArrayLike | Mask, ranks: int, block: int = 128, method: str | Method = "balanced"
 ) -> Plan:
-    """Share out a causal mask over packed documents of these lengths, or any other `Mask`.
+    """Assign the query blocks of a sequence to ranks. This needs only numpy.
 
-    `method` is the name of a plan, or a function of the padded mask and the number of ranks that
-    returns the rank of each query block. A `Mask` brings its own block size.
+    documents: the lengths of packed documents with causal attention, or any `Mask`.
+    ranks: the number of ranks. The sequence is padded to give each the same number of blocks.
+    block: the block size, in tokens. It is ignored for a `Mask`, which has its own.
+    method: contiguous, head_tail, document_head_tail, striped, ptrr or balanced. It can also be
+        a function `method(mask, ranks)` that returns the rank of each query block.
+
+    The result has `owner` (the rank of each block), `permutation` and `inverse` (of the tokens),
+    `padding`, `imbalance`, `bound`, and per rank `work`, `remote` and `remote_share`.
     """
-    ranks = whole("ranks", ranks, most=MAX_RANKS)
+    ranks = as_integer("ranks", ranks, most=MAX_RANKS)
     mask = documents if isinstance(documents, Mask) else Mask.packed(documents, block)
     mask = mask.padded(ranks)
     function = method if callable(method) else choose(method, METHODS)
     return Plan(mask, ranks, _checked(function(mask, ranks), mask.blocks, ranks))
 
 
-def _checked(answer: ArrayLike, blocks: int, ranks: int) -> Ints:
-    owner = as_array(answer)
+def _checked(returned: ArrayLike, blocks: int, ranks: int) -> Ints:
+    owner = as_array(returned)
     if owner.shape != (blocks,) or owner.dtype.kind not in "iu":
         raise UsageError(
-            f"a plan returns a whole number for each of the mask's {blocks:,} blocks, and this "
+            f"a plan must return an integer for each of the mask's {blocks:,} blocks, but this "
             f"one returned {owner.dtype} of shape {owner.shape}."
         )
     if not np.array_equal(np.sort(owner), np.arange(blocks) // (blocks // ranks)):
@@ -120,13 +126,13 @@ def head_tail(mask: Mask, ranks: int) -> Ints:
     return _head_tail(mask.blocks // ranks, ranks)
 
 
-def _head_tail(share: int, ranks: int) -> Ints:
+def _head_tail(per_rank: int, ranks: int) -> Ints:
     head = np.arange(ranks)
-    return np.append(head.repeat(share - share // 2), head[::-1].repeat(share // 2))
+    return np.append(head.repeat(per_rank - per_rank // 2), head[::-1].repeat(per_rank // 2))
 
 
 def document_head_tail(mask: Mask, ranks: int) -> Ints:
-    """Head-tail within each document. What does not divide is dealt round, as in WLB-LLM."""
+    """Head-tail within each document. Leftover blocks are assigned round-robin, as in WLB-LLM."""
     ends = np.unique(np.append(-(-np.cumsum(mask.documents) // mask.block), [0, mask.blocks]))
     pairs = np.diff(ends) // (2 * ranks)
     owner = np.full(mask.blocks, -1)
@@ -142,7 +148,7 @@ def striped(mask: Mask, ranks: int) -> Ints:
 
 
 def ptrr(mask: Mask, ranks: int) -> Ints:
-    """PyTorch's round-robin by processing time: the largest blocks first, there and back."""
+    """PyTorch's processing-time round-robin: rows by descending work, in zigzag order of ranks."""
     owner = np.empty(mask.blocks, np.int64)
     owner[np.argsort(-mask.work, kind="stable")] = np.resize(_head_tail(2, ranks), mask.blocks)
     return owner

@@ -1,4 +1,4 @@
-"""Attention masks as blocks, counted from document lengths without looking at the tokens."""
+"""Block-sparse attention masks, computed from document lengths without a token-level mask."""
 
 import operator
 from collections.abc import Iterator, ValuesView
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rackbook.context_parallel.limits import MAX_BLOCK, MAX_BLOCKS
+from rackbook.context_parallel.planning.limits import MAX_BLOCK, MAX_BLOCKS
 from rackbook.errors import UsageError
 
 Ints = NDArray[np.int64]
@@ -18,10 +18,11 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """The non-empty blocks of a square mask. Make one with `Mask.packed` or `Mask.from_blocks`.
+    """The non-empty blocks of a square mask. Create one with `Mask.packed` or `Mask.from_blocks`.
 
-    They are kept as runs: query block `row[i]` attends the key blocks from `first[i]` up to
-    `stop[i]`. A packed sequence has one run a row, so a million tokens take 8,192 runs.
+    `blocks` is the number of rows, and `work` has the number of non-empty blocks in each row.
+    The blocks are stored as runs: query block `row[i]` attends to the key blocks from `first[i]`
+    up to `stop[i]`. A packed sequence has one run per row.
     """
 
     tokens: int
@@ -36,23 +37,25 @@ class Mask:
 
     def __post_init__(self) -> None:
         for array in (self.row, self.first, self.stop, self.documents):
-            array.flags.writeable = False  # a user's plan gets the mask by which it is judged
+            array.flags.writeable = False  # a user's plan must not change its own counts
 
     @classmethod
     def packed(
         cls, documents: ArrayLike, block: int = 128, *, window: int | None = None, prefix: int = 0
     ) -> "Mask":
-        """Causal attention within each document.
+        """Create a mask with causal attention within each document.
 
-        A query sees at most the last `window` tokens, itself included. The first `prefix` tokens
-        of a document also see those of them that come later.
+        documents: the length of each document, in tokens.
+        block: the block size, in tokens.
+        window: if set, a query sees only this many tokens, including itself.
+        prefix: this many tokens at the start of each document all see each other.
         """
-        lengths, block = as_lengths(documents), whole("block", block, most=MAX_BLOCK)
+        lengths, block = as_lengths(documents), as_integer("block", block, most=MAX_BLOCK)
         blocks = _within_limit(-(-int(lengths.sum(dtype=float)) // block))
         tokens, row = int(lengths.sum()), np.arange(blocks)
-        window = tokens if window is None else min(tokens, whole("window", window))
-        prefix = min(tokens, whole("prefix", prefix, least=0))
-        # Both ends of a query's span only grow, so a block's first and last queries decide.
+        window = tokens if window is None else min(tokens, as_integer("window", window))
+        prefix = min(tokens, as_integer("prefix", prefix, least=0))
+        # Both ends of a span increase with the query, so check only a block's first and last.
         start, _ = _spans(row * block, lengths, window, prefix)
         _, stop = _spans(np.minimum((row + 1) * block, tokens) - 1, lengths, window, prefix)
         first, stop = start // block, -(-stop // block)
@@ -60,25 +63,23 @@ class Mask:
 
     @classmethod
     def from_blocks(cls, attended: ArrayLike, block: int = 128) -> "Mask":
-        """Any mask: `attended[i][j]` says whether query block i attends all of key block j."""
-        matrix, block = as_array(attended), whole("block", block, most=MAX_BLOCK)
+        """Create any mask. `attended[i][j]` is 1 if query block i attends to key block j."""
+        matrix, block = as_array(attended), as_integer("block", block, most=MAX_BLOCK)
         if matrix.ndim > 2 and set(matrix.shape[:-2]) == {1}:  # as BlockMask.to_dense() gives it
             matrix = matrix.reshape(matrix.shape[-2:])
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
-            raise UsageError(f"a block mask is one square matrix, not of shape {matrix.shape}.")
+            raise UsageError(f"a block mask must be a square matrix, not of shape {matrix.shape}.")
         if matrix.dtype.kind not in "biuf" or not ((matrix == 0) | (matrix == 1)).all():
-            raise UsageError(
-                "a block mask holds only 0 and 1, where 1 is a block that is attended."
-            )
+            raise UsageError("a block mask must contain only 0 and 1. Use 1 for a non-empty block.")
         if not matrix.any():
-            raise UsageError("this block mask attends nothing. Put 1 where a block is attended.")
+            raise UsageError("this block mask is all zeros. Use 1 for a non-empty block.")
         row, edge = np.nonzero(np.diff(matrix.astype(bool), prepend=False, append=False))
         tokens = len(matrix) * block
         runs = row[::2], edge[::2], edge[1::2]
         return cls(tokens, block, len(matrix), *runs, np.array([tokens]), tokens, tokens)
 
     def padded(self, ranks: int) -> "Mask":
-        """The mask with empty blocks added until each rank can have the same number."""
+        """Add empty blocks at the end, so that every rank can have the same number of blocks."""
         blocks = -(-self.tokens // (self.block * ranks)) * ranks
         return replace(self, blocks=_within_limit(blocks))
 
@@ -97,13 +98,13 @@ class Mask:
         return first, stop
 
     def spans(self, queries: Ints) -> tuple[Ints, Ints]:
-        """Where each query token's keys start and stop, within the blocks of its row."""
+        """The first key of each query token, and the one after its last key."""
         real = queries < self.tokens
         start, stop = _spans(queries * real, self.documents, self.window, self.prefix)
         return start * real, stop * real
 
     def dense(self, rows: Ints, every: int = 1) -> NDArray[np.bool_]:
-        """These rows as a matrix. Each column stands for `every` key blocks, and is their `any`."""
+        """Return these rows as a matrix. A column is true if any of its `every` key blocks is."""
         edges = np.zeros((len(rows), -(-self.blocks // every) + 1), np.int32)
         place = np.full(self.blocks, -1)
         place[rows] = np.arange(len(rows))
@@ -121,29 +122,29 @@ def _spans(queries: Ints, lengths: Ints, window: int, prefix: int) -> tuple[Ints
     return start, np.maximum(queries + 1, np.minimum(begin + prefix, end))
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
-    """An integer of Python's, numpy's or torch's."""
+def as_integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+    """Convert a Python, numpy or torch integer, and check its range."""
     with suppress(TypeError):
         if not isinstance(value, bool) and (number := operator.index(value)) >= least:
             if number > most:
                 raise UsageError(f"{name} is {number:,}, and the limit is {most:,}.")
             return number
-    raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def as_array(values: Any) -> NDArray[Any]:
-    if hasattr(values, "detach"):  # a torch tensor, which numpy cannot take from a GPU
+    if hasattr(values, "detach"):  # a torch tensor, which may be on a GPU
         values = values.detach().cpu()
     try:
         return np.asarray(list(values) if isinstance(values, Iterator | ValuesView) else values)
     except ValueError:
-        raise UsageError("these rows differ in length. Give one list, or a matrix.") from None
+        raise UsageError("these rows differ in length. Pass one list, or a matrix.") from None
     except TypeError as error:
-        raise UsageError(f"numpy cannot read these values: {error} Give integers.") from None
+        raise UsageError(f"numpy cannot read these values: {error} Pass integers.") from None
 
 
 def as_lengths(documents: ArrayLike) -> Ints:
-    """The lengths of those documents that are not empty."""
+    """Check document lengths, and drop the empty documents."""
     given = as_array(documents)
     if given.ndim != 1 or given.dtype.kind not in "iuf":
         raise UsageError(
@@ -151,12 +152,14 @@ def as_lengths(documents: ArrayLike) -> Ints:
             "or null in it."
         )
     lengths = given.astype(float)
-    fit = (lengths >= 0) & (lengths <= 2**53) & (lengths == np.floor(lengths))
-    if not fit.all():
-        index = int(np.argmin(fit))
-        raise UsageError(f"document {index} has {given[index]} tokens, which is not a length.")
+    valid = (lengths >= 0) & (lengths <= 2**53) & (lengths == np.floor(lengths))
+    if not valid.all():
+        index = int(np.argmin(valid))
+        raise UsageError(
+            f"document {index} has {given[index]} tokens, which is not a valid length."
+        )
     if not lengths.any():
-        raise UsageError("the documents hold no tokens. Give their lengths, such as [4096, 300].")
+        raise UsageError("the documents have no tokens. Give their lengths, such as [4096, 300].")
     return lengths[lengths > 0].astype(np.int64)
 
 

@@ -1,4 +1,4 @@
-"""Every plan on every batch, by counting blocks. Nothing here needs torch."""
+"""Counting the blocks of every plan on every batch. This does not need torch."""
 
 import runpy
 import time
@@ -13,47 +13,36 @@ import numpy as np
 import pandas as pd
 
 from rackbook import prose
-from rackbook.context_parallel.batches import masks_of
-from rackbook.context_parallel.masks import Mask
-from rackbook.context_parallel.plans import METHODS, Method, Plan, plan
+from rackbook.context_parallel.analysis.batches import masks_of
+from rackbook.context_parallel.analysis.summary import best_plan, summarize
+from rackbook.context_parallel.planning.masks import Mask
+from rackbook.context_parallel.planning.plans import METHODS, Method, Plan, plan
 from rackbook.context_parallel.spec import BASELINE, Study
 from rackbook.errors import UsageError, one_line
 from rackbook.inputs.paths import expand_user
 from rackbook.notebook.progress import Progress
 
-_AS_GOOD = 1.01  # plans this close in balance are told apart by their communication
-_MOST_SCALED_RANKS = 1024
+_MAX_SCALED_RANKS = 1024
 
 
 @dataclass(frozen=True)
 class Counts:
-    """How the plans did. The typical batch is the one in the middle by head-tail's imbalance."""
+    """The block counts of every plan. See `count` for the tables."""
 
     study: Study
-    batches: pd.DataFrame  # one row a batch and plan
-    typical: int
-    plans: dict[str, Plan]  # of the typical batch
-    scaling: pd.DataFrame  # the same batch, one row a number of ranks and plan
+    batches: pd.DataFrame
+    typical: int  # the batch with the median imbalance under the baseline plan
+    plans: dict[str, Plan]  # for the typical batch
+    scaling: pd.DataFrame
 
     @property
     def summary(self) -> pd.DataFrame:
-        """One row a plan. A batch weighs as much in the imbalance as its attention takes long."""
-        plans = self.batches.groupby("plan", sort=False)
-        busiest, mean = plans["busiest_blocks"].sum(), plans["mean_blocks"].sum()
-        columns = {
-            "imbalance": busiest / mean,
-            "worst_imbalance": plans["imbalance"].max(),
-            "bound": np.average(self.batches["bound"], weights=self.batches["mean_blocks"]),
-            "speedup": busiest[BASELINE] / busiest,
-            "remote_share": plans["remote_share"].mean(),
-            "most_remote_share": plans["most_remote_share"].mean(),
-            "planning_ms": plans["planning_ms"].median(),
-        }
-        return pd.DataFrame(columns).reset_index()
+        """One row per plan, over all batches."""
+        return summarize(self.batches)
 
     @property
     def shares(self) -> pd.DataFrame:
-        """One row a plan and rank, on the typical batch."""
+        """One row per plan and rank, for the typical batch."""
         columns = ("work", "remote", "remote_share")
         tables = {
             name: pd.DataFrame({column: getattr(made, column) for column in columns})
@@ -64,21 +53,18 @@ class Counts:
 
     @property
     def best(self) -> str:
-        """Of the best balanced plans the one with least remote data, and of equals the simplest."""
-        summary = self.summary
-        even = summary[summary["speedup"] * _AS_GOOD >= summary["speedup"].max()]
-        lean = even[even["remote_share"] <= even["remote_share"].min() + 0.01]
-        return BASELINE if BASELINE in set(lean["plan"]) else str(lean["plan"].iloc[0])
+        """The name of the recommended plan."""
+        return best_plan(self.summary)
 
     @property
     def sequence(self) -> str:
-        """The mask and its length, in words."""
+        """A label for the mask and the sequence length."""
         study, tokens = self.study, self.batches["tokens"]
         mask = {
-            "documents": "a given block mask" if study.block_mask else "packed documents",
-            "causal": "a causal mask",
-            "sliding_window": f"a sliding window of {study.window:,}",
-            "prefix_lm": f"a prefix of {study.prefix:,}",
+            "documents": "custom block mask" if study.block_mask else "packed documents",
+            "causal": "causal mask",
+            "sliding_window": f"sliding window of {study.window:,}",
+            "prefix_lm": f"prefix of {study.prefix:,}",
         }[study.mask]
         mask += " in packed documents" if study.documents and study.mask != "documents" else ""
         size = f"{'up to ' * (tokens.nunique() > 1)}{prose.count(tokens.max(), 'token')}"
@@ -86,11 +72,30 @@ class Counts:
 
     @property
     def setting(self) -> str:
+        """A label for the mask, the sequence length and the number of ranks."""
         return f"{self.sequence} on {prose.count(self.study.ranks, 'rank')}"
+
+    @property
+    def typical_label(self) -> str:
+        """`setting`, followed by the number of the typical batch if there are several batches."""
+        tokens = self.batches.groupby("batch")["tokens"].first()
+        size = f" ({tokens[self.typical]:,} tokens)" if tokens.nunique() > 1 else ""
+        return self.setting + (f", batch {self.typical}{size}" if len(tokens) > 1 else "")
 
 
 def count(study: Study, *own: Method) -> Counts:
-    """Count the study's plans, and any functions of your own, on each of its batches."""
+    """Count the work and communication per rank, for every plan and batch of a `Study`.
+
+    `own` are further plans, as functions like the `method` of `plan`. The result has four tables:
+
+    summary: per plan, `imbalance`, `worst_imbalance` (of one batch), `bound`, `speedup` (over
+        head_tail), `remote_share`, `most_remote_share` (of one rank) and `planning_ms`.
+    batches: per batch and plan, similar columns, and `tokens`, `documents` and `padding`.
+    shares: per plan and rank, `work_blocks`, `remote_blocks` and `remote_share`.
+    scaling: per number of `ranks` and plan, the columns of `batches`.
+
+    The last two are for the `typical` batch, which has the median imbalance under head_tail.
+    """
     methods = dict(_methods(study, own))
     rows, total = [], study.batch_count
     with Progress("counting") as progress:
@@ -130,11 +135,11 @@ def _row(name: str, method: Method, mask: Mask, ranks: int) -> dict[str, Any]:
     }
 
 
-def _scale(methods: dict[str, Method], mask: Mask, asked: int) -> Iterator[dict[str, Any]]:
-    powers = 2 ** np.arange(1, min(_MOST_SCALED_RANKS, mask.blocks // 2).bit_length())
-    for ranks in sorted({asked, *powers.tolist()}):
+def _scale(methods: dict[str, Method], mask: Mask, requested: int) -> Iterator[dict[str, Any]]:
+    powers = 2 ** np.arange(1, min(_MAX_SCALED_RANKS, mask.blocks // 2).bit_length())
+    for ranks in sorted({requested, *powers.tolist()}):
         for name, method in methods.items():
-            with suppress(UsageError):  # a user's plan need not suit every number of ranks
+            with suppress(UsageError):  # a user's plan may not support every number of ranks
                 yield _row(name, method, mask, ranks)
 
 
@@ -149,7 +154,7 @@ def _methods(study: Study, own: tuple[Method, ...]) -> Iterator[tuple[str, Metho
 
 
 def _load(reference: str) -> Method:
-    """The function meant by `file.py:name` or `module:name`."""
+    """Load the function that `file.py:name` or `module:name` refers to."""
     source, _, name = reference.rpartition(":")
     try:
         is_file = source.endswith(".py")
@@ -162,3 +167,23 @@ def _load(reference: str) -> Method:
         raise UsageError(f"{source} has no function {name!r}. {prose.suggest(name, functions)}")
     method: Method = functions[name]
     return method
+
+
+def require_counts(source: object, function: str) -> None:
+    if not isinstance(source, Counts):
+        raise UsageError(f"`{function}` needs the result of `count`. One table is not enough.")
+
+
+def table_of(source: object, name: str, columns: list[str]) -> pd.DataFrame:
+    """Take the table `name` from a `Counts`, or check that a given table can replace it."""
+    table = getattr(source, name, None) if isinstance(source, Counts) else source
+    if not isinstance(table, pd.DataFrame) or table.empty or not set(columns) <= set(table):
+        raise UsageError(f"pass the `{name}` table, with values of {prose.listing(columns)}.")
+    return table
+
+
+def summary_of(source: object) -> pd.DataFrame:
+    """The summary of a `Counts`, or of its `batches` or `summary` table."""
+    if isinstance(source, pd.DataFrame) and {"batch", "busiest_blocks"} <= set(source):
+        return summarize(source)
+    return table_of(source, "summary", ["plan", "imbalance", "bound", "speedup", "remote_share"])

@@ -1,6 +1,6 @@
-"""Limits of size, apart from the code that needs numpy, so that a spec can check them."""
+"""Size limits. They have their own module so that the spec can check them without numpy."""
 
-MAX_BLOCK = 1 << 20  # tokens along a block's side
+MAX_BLOCK = 1 << 20  # tokens per block
 MAX_BLOCKS = 1 << 20  # 128M tokens in blocks of 128
 MAX_RANKS = 16_384
 MAX_BATCHES = 10_000

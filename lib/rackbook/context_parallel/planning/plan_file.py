@@ -1,4 +1,4 @@
-"""Plans on their way to the ranks. They can be too large for an argument, so they take a file."""
+"""The file that passes plans to the ranks. Plans can be too large for a command line."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rackbook.context_parallel.masks import Mask
-from rackbook.context_parallel.plans import Plan
+from rackbook.context_parallel.planning.masks import Mask
+from rackbook.context_parallel.planning.plans import Plan
 
 
 def write(path: Path, plans: Mapping[str, Plan]) -> None:
-    """The plans must share one mask."""
+    """Save plans that all have the same mask."""
     mask = next(iter(plans.values())).mask
     owners = [plan.owner for plan in plans.values()]
     arrays = {field.name: getattr(mask, field.name) for field in fields(Mask)}

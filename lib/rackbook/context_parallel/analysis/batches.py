@@ -1,4 +1,4 @@
-"""A study's masks: documents drawn or read, and packed into sequences."""
+"""The batches of a study: random or given documents, packed into sequences."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -6,10 +6,10 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from rackbook.context_parallel.masks import Ints, Mask
+from rackbook.context_parallel.planning.masks import Ints, Mask
 from rackbook.context_parallel.spec import Study
 
-# Each has a mean of 1. RandomState gives a seed the same numbers in every version of numpy.
+# Each has a mean of 1. RandomState gives the same numbers in every version of numpy.
 _DRAW: dict[str, Callable[[np.random.RandomState, int], NDArray[np.float64]]] = {
     "lognormal": lambda random, count: random.lognormal(-(1.2**2) / 2, 1.2, count),
     "exponential": lambda random, count: random.exponential(1, count),
@@ -19,7 +19,7 @@ _DRAW: dict[str, Callable[[np.random.RandomState, int], NDArray[np.float64]]] = 
 
 
 def masks_of(study: Study) -> Iterator[Mask]:
-    """One mask a batch, each made when its turn comes, since thousands would fill the memory."""
+    """Yield one mask per batch. They are built lazily, because thousands would fill the memory."""
     window = study.window if study.mask == "sliding_window" else None
     prefix = study.prefix if study.mask == "prefix_lm" else 0
     packed = (
@@ -40,7 +40,7 @@ def _lengths(study: Study) -> Iterator[Ints]:
 
 
 def draw(random: np.random.RandomState, distribution: str, mean: float, tokens: int) -> Ints:
-    """Lengths that fill one sequence. The last is cut short."""
+    """Draw document lengths that fill one sequence. The last document is truncated."""
     lengths = np.empty(0, np.int64)
     while lengths.sum() < tokens:
         more = _DRAW[distribution](random, int(tokens // mean) + 8) * mean
@@ -49,7 +49,7 @@ def draw(random: np.random.RandomState, distribution: str, mean: float, tokens: 
 
 
 def pack(lengths: Ints, tokens: int) -> Iterator[Ints]:
-    """The documents end to end, cut into sequences of `tokens`. The last may be shorter."""
+    """Concatenate the documents and cut them into sequences of `tokens`, or fewer at the end."""
     ends = np.cumsum(lengths)
     for begin in range(0, ends[-1], tokens):
         end = min(begin + tokens, ends[-1])

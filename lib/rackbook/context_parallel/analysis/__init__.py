@@ -1,0 +1,1 @@
+"""Block counts of every plan on every batch, as tables."""
