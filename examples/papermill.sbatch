@@ -1,5 +1,6 @@
 #!/bin/bash
-# Plain papermill, which leaves tables and findings under outputs/, and no HTML report.
+# Plain papermill, which leaves tables and findings under outputs/. For the HTML report and an exit
+# status, run `rackbook report` on the executed notebook afterwards.
 # From the checkout, with rackbook's environment active:
 #   sbatch examples/papermill.sbatch -p collectives all_reduce
 #SBATCH --job-name=collectives

@@ -23,9 +23,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the quick tier")
+
+
+def is_quick(item):
+    is_marked = any(item.iter_markers("slow")) or any(item.iter_markers("slurm"))
+    return not is_marked and {"spawn", "page"}.isdisjoint(item.fixturenames)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Side by side, a file's tests share their fixtures, and Slurm's share one cluster."""
+def pytest_collection_modifyitems(config, items):
+    """In parallel, the tests of a file share their fixtures, and Slurm's share one cluster."""
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
     items.sort(key=lambda item: not item.get_closest_marker("slurm"))  # the longest chain first
     for item in items:
         on_slurm = item.get_closest_marker("slurm")

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up, then run the tests. Arguments go to pytest.
+# Set up, then run the tests. Arguments go to pytest. --quick runs only the quick tier.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/../scripts/setup.sh"

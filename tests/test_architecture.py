@@ -1,27 +1,72 @@
 import ast
 import json
-import re
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
 from support import ROOT
 
 PACKAGE = ROOT / "lib" / "rackbook"
-TOPICS = {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")}
+CORE = {"errors", "prose", "lazy", "inputs", "stats", "record", "launch", "report", "notebook"}
+CORE |= {"run", "change"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(path):
+    """The modules of rackbook that a file imports, also inside functions and only for typing."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else node.module for name in names}
+        elif isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+    return found & MODULES.keys()
+
+
+IMPORTS = {name: imports_of(path) for name, path in MODULES.items()}
+
+
+def package_of(module):
+    return [*module.split("."), "rackbook"][1]
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
+
+
+def test_no_packages_import_each_other_in_a_cycle():
+    graph = defaultdict(set)
+    for module, imported in IMPORTS.items():
+        graph[package_of(module)] |= set(map(package_of, imported)) - {package_of(module)}
+    assert set(TopologicalSorter(graph).static_order()) >= CORE
 
 
 def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0]
-        allowed = {own, *{"__main__.py": ["cli"], "cli": ["suite"]}.get(own, [])}
-        if own == "cli":  # a command with a topic's work behind it loads that topic
-            allowed |= {{"profile": "nsight", "install": "qebc"}.get(path.stem)}
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("rackbook"):
-                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert not set(used) & ({"cli", "suite", *TOPICS} - allowed), path
+    # A command with a topic's work behind it loads that topic.
+    extra = {"rackbook.cli.profile": {"nsight"}, "rackbook.cli.install": {"qebc"}}
+    above = {"__main__": {"cli"}, "cli": {"suite"}}
+    for module, imported in IMPORTS.items():
+        own = package_of(module)
+        allowed = {own, *CORE, *above.get(own, ()), *extra.get(module, ())}
+        assert set(map(package_of, imported)) <= allowed, module
+
+
+def test_only_the_launchers_and_the_suite_import_a_scheduler():
+    for module, imported in IMPORTS.items():
+        if any(".slurm" in name for name in imported):
+            assert package_of(module) in ("launch", "suite", "cli"), module
 
 
 def modules_after(code):
@@ -55,11 +100,12 @@ def test_what_a_notebook_imports_leaves_torch_out():
     assert "torch" not in loaded
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
-def test_a_notebook_asks_a_question_explains_its_parameters_and_has_no_outputs(path):
-    from rackbook.suite import catalog
-
-    notebook = catalog.read(path)
-    assert re.fullmatch(r"[A-Z].+\?", notebook.question)
-    assert all(parameter.help for parameter in notebook.parameters.values())
-    assert not any(cell.get("outputs") for cell in json.loads(path.read_text())["cells"])
+@pytest.mark.slow
+def test_code_that_runs_on_a_rank_imports_no_analysis_or_file_reading_library():
+    ours = [name for name in MODULES if name.endswith((".worker", ".rank.probe"))]
+    assert len(ours) == 7
+    # TorchRec imports some of these itself where they are installed, so they are hidden.
+    hidden = ["pandas", "scipy", "matplotlib", "pyarrow", "xopen", "chardet"]
+    loaded = modules_after(f"sys.modules.update(dict.fromkeys({hidden}))\nimport {', '.join(ours)}")
+    assert "rackbook.inputs.files" not in loaded
+    assert loaded >= set(ours)

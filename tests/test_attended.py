@@ -24,28 +24,33 @@ class Spec:
 
 
 @pytest.fixture
-def lab(tmp_path):
-    """Run cells as JupyterLab does, and give the latest run's result and the cells' errors."""
-    kernel = KernelManager(
+def kernel():
+    manager = KernelManager(
         kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), transport="ipc", ip="kernel"
     )
-    kernel.start_kernel()
-    client = kernel.client()
+    manager.start_kernel()
+    client = manager.client()
     client.start_channels()
     client.wait_for_ready(240)
+    yield client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def lab(tmp_path, kernel):
+    """Run cells as JupyterLab does, and return the latest run's result and the cells' errors."""
 
     def execute(*cells):
         # With stop_on_error, a kernel may drop a cell that comes just after an error's reply.
         options = {"allow_stdin": True, "stop_on_error": False, "reply": True, "timeout": 240}
-        replies = [client.execute(cell, **options) for cell in cells]
+        replies = [kernel.execute(cell, **options) for cell in cells]
         results = [rackbook.load(path.parent) for path in tmp_path.rglob("result.json")]
         errors = [reply["content"]["evalue"] for reply in replies if "evalue" in reply["content"]]
         return max(results, key=lambda result: result.started, default=None), errors
 
     execute(SPEC)
-    yield execute
-    client.stop_channels()
-    kernel.shutdown_kernel(now=True)
+    return execute
 
 
 def warned(result):
@@ -118,3 +123,52 @@ def test_a_run_stays_in_its_folder_when_a_cell_changes_directory(lab, tmp_path):
     Path("sub").mkdir()
     result, _ = lab(START, "%cd sub", FINISH)
     assert (result.status, result.folder.path.parents[2]) == ("passed", tmp_path)
+
+
+@pytest.mark.parametrize("start", [START, "run = rackbook.start('own', Spec(), seed=seed)"])
+@pytest.mark.parametrize("corrected", ["seed = 1\nlaunches = 2", "seed = 1"])
+def test_a_misspelt_parameter_loses_its_warning_once_it_is_corrected(lab, start, corrected):
+    result, _ = lab("seed = 1\nlaunchs = 2", start, FINISH)
+    assert warned(result) == [("parameter-unused", "launchs")]
+    start = start.replace("seed=seed", "seed=seed, launches=2")
+    result, errors = lab(corrected, start, FINISH)
+    assert (warned(result), errors) == ([], [])
+
+
+def test_a_second_notebook_in_the_kernel_has_only_its_own_parameters(lab):
+    lab("launches = 7\nwidth = 3", START, "run.spec(Spec)", FINISH)
+    other = "import rackbook", "seed = 5", "run = rackbook.start('other')"
+    result, errors = lab(
+        *other, "assert (run.spec(Spec).width, run.job.launches) == (1, 3)", FINISH
+    )
+    assert (result.parameters, errors) == ({"seed": 5}, [])
+    result, _ = lab(START, FINISH)
+    assert result.parameters == {"launches": 7, "width": 3}
+
+
+def test_two_runs_of_one_notebook_share_its_parameters(lab):
+    result, _ = lab("launches = 7", START, FINISH, "seed = 2", "run = rackbook.start('other')")
+    assert result.parameters == {"launches": 7, "seed": 2}
+
+
+def test_a_run_that_is_given_its_spec_records_that_and_no_other_variable(lab):
+    start = "run = rackbook.start('own', Spec(width=width), timeout='2m')"
+    result, errors = lab("width = '8'\nnotes = 'mine'", start, FINISH)
+    assert (result.parameters, errors) == ({"width": 8, "logs": None, "timeout": 120}, [])
+    assert not result.findings
+    result, _ = lab(start, "width = 9", "with run.measuring(): pass", FINISH)
+    assert warned(result) == [("parameter-changed", "width")]
+
+
+def test_tab_lists_the_public_names_and_shift_tab_explains_them(kernel):
+    def completions(text):
+        reply = kernel.complete(text, reply=True, timeout=240)
+        return {match.rpartition(".")[2] for match in reply["content"]["matches"]}
+
+    kernel.execute("import rackbook.collectives", reply=True, timeout=240)
+    names = completions("rackbook.")
+    assert names >= {"start", "load", "Finding", "collectives", "nsight", "report"}
+    assert not names & {"exports", "TYPE_CHECKING"}
+    assert completions("rackbook.collectives.") >= {"Sweep", "read_logs", "measure"}
+    reply = kernel.inspect("rackbook.collectives.Sweep", reply=True, timeout=240)
+    assert "max_bytes = '16M'" in reply["content"]["data"]["text/plain"]

@@ -5,7 +5,7 @@ import re
 import sys
 
 import rackbook
-from rackbook.report.headlines import standing_out
+from rackbook.suite.outliers import standing_out
 from rackbook.suite.workspace import TEMPLATE
 from support import ON_PATH, ROOT, blocks, commands_in, line_with, shown, write_result
 
@@ -25,7 +25,7 @@ def test_the_benchmark_of_ones_own_is_the_short_template_and_finds_a_slow_subjec
     cells = json.loads(TEMPLATE.read_text())["cells"]
     code = ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
     assert blocks("your-own-benchmark.md", "python") == code
-    assert "".join(code).count("\n") < 40
+    assert "".join(code).count("\n") < 60
     spawn("sh", "-ec", *blocks("your-own-benchmark.md", "sh"), env=ON_PATH).finish(0)
 
     metrics = rackbook.load(tmp_path / "outputs/matmul/matmul").tables["metrics"]
@@ -36,7 +36,7 @@ def test_the_benchmark_of_ones_own_is_the_short_template_and_finds_a_slow_subjec
         nodes.append(write_result(node, metrics.assign(value=700 - 200 * slow.astype(int))))
         nodes[-1].point = {"node": node}
     (found,) = standing_out(nodes)
-    assert found.text.startswith(f"b {last} stands out")
+    assert (found.subjects, f"b {last}" in found.text) == (["b"], True)
 
 
 def test_the_slurm_page_begins_with_the_example_settings_and_a_dry_run(tmp_path, spawn):

@@ -1,4 +1,12 @@
+import bz2
+import gzip
+import lzma
+import random
+from pathlib import Path
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rackbook.errors import UsageError
 from rackbook.inputs import files, paths
@@ -50,3 +58,41 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path):
     assert [path.name for path in find_files("~$t.csv")] == ["~$t.csv"]
     with pytest.raises(UsageError, match="no file found at '~nobody-here/a'"):
         find_files("~nobody-here/a")
+
+
+ENCODINGS = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+
+
+@given(
+    st.text(st.characters(exclude_categories=["C"]), max_size=20),
+    st.sampled_from([0, 3, 3000]),
+    st.sampled_from(["utf-8", "utf-8-sig", *ENCODINGS]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(list(PACKERS)),
+    st.sampled_from(list(PACKERS)),
+)
+def test_a_file_reads_the_same_however_it_was_saved_and_named(
+    word, lines, encoding, newline, packing, suffix
+):
+    text = "# Parameters for the acceptance run\n" + "seed: 1\n" * lines + f"name: {word}\n"
+    path = Path(f"saved{suffix}")
+    path.write_bytes(PACKERS[packing](text.replace("\n", newline).encode(encoding)))
+    assert files.read_text(path, 1 << 20) == text
+
+
+@pytest.mark.parametrize("stray", [b"\xe9", b"\0" * 500, b"\x1b[32m" * 9, bytes(range(256))])
+@pytest.mark.parametrize("lines_before", [0, 1, 2000])
+def test_stray_bytes_in_a_log_do_not_change_how_the_rest_reads(stray, lines_before):
+    line = "1024  256  float  12.5 µs\n"
+    Path("log").write_bytes(line.encode() * lines_before + stray + b"\n" + line.encode() * 3)
+    assert files.read_text(Path("log"), 1 << 20).count(line) == lines_before + 3
+
+
+@pytest.mark.parametrize("packing", [".gz", ".bz2", ".xz"])
+def test_a_cut_or_damaged_archive_is_refused_by_name(packing):
+    packed = PACKERS[packing](random.Random(0).randbytes(3000).hex().encode())
+    for damaged in (packed[:-300], packed[:30] + bytes(300) + packed[330:]):
+        Path("log").write_bytes(damaged)
+        with pytest.raises(UsageError, match="cannot read log"):
+            files.read_text(Path("log"), 1 << 20)

@@ -96,7 +96,7 @@ def test_a_worker_that_leans_on_the_notebook_is_told_why_it_cannot():
     def worker(rank):
         return os.getpid()
 
-    with pytest.raises(Error, match="NameError.*imports"):
+    with pytest.raises(Error, match=r"NameError.*imports"):
         rackbook.start("own", device="cpu", ranks_per_node=1).launch(worker)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import rackbook
 from rackbook import Finding
-from rackbook.change import Sides, compare_runs, explain
+from rackbook.change import Sides, answer, compare_runs, explain
 from support import ROOT, nccl_log, saturating, write_result
 
 STEADY, SLOWER, FASTER, WILD = [100, 101, 99], [130, 131, 129], [70, 71, 70], [50, 100, 190]
@@ -42,6 +42,18 @@ def test_each_case_gets_its_verdict_with_the_worst_first():
     assert codes(findings, "warning") == ["inconclusive", "one-side-only", "one-side-only"]
 
 
+@pytest.mark.parametrize(
+    ("after", "start"), [(SLOWER, "Yes"), (FASTER, "Yes"), (STEADY, "No"), (WILD, "Inconclusive")]
+)
+def test_the_answer_follows_the_verdict_and_never_hides_a_problem(after, start):
+    write_result("a/own", {"step": STEADY})
+    write_result("b/own", {"step": after})
+    assert answer(changed()[0]).startswith(start)
+    assert "problem" not in answer(changed()[0])
+    write_result("b/own", {"step": after}, findings=[Finding("problem", "wrong-values", "Bad.")])
+    assert "problem" in answer(changed()[0])
+
+
 def test_incomplete_rows_get_no_verdict_and_a_run_that_broke_is_a_problem():
     write_result("a/own", {"cut": STEADY, "whole": STEADY})
     rows = write_result("b/own", {"cut": SLOWER, "whole": STEADY}).tables["metrics"]
@@ -57,7 +69,7 @@ def test_the_ranks_of_one_launch_are_not_taken_for_launches():
     write_result("b/own", rows.assign(launch=0))
     change, findings = changed()
     assert change.cases[["verdict", "launches_needed"]].values.tolist() == [["inconclusive", 5]]
-    assert "needs 5 launches" in findings[0].text
+    assert findings[0].code == "too-few-launches"
 
 
 @pytest.mark.parametrize(
@@ -110,7 +122,7 @@ def test_the_same_problem_on_another_node_is_new():
         write_result(f"{side}/own", {"step": STEADY}, findings=[slow])
     first = changed()[1][0]
     assert (first.code, first.subjects) == ("new-problem", ["node9"])
-    assert first.text.endswith("one of this kind concerned node3.")
+    assert "node3" in first.text
 
 
 def test_a_problem_of_both_runs_is_shown_with_what_each_said():
@@ -132,7 +144,7 @@ def test_a_large_loss_that_the_correction_leaves_open_is_called_probable():
 def test_a_cause_of_noise_is_repeated_where_a_case_is_inconclusive():
     write_result("a/own", {"step": STEADY})
     write_result("b/own", {"step": WILD}, findings=[Finding("info", "noise-other-load", "Busy.")])
-    assert "In after: Busy." in [found.text for found in changed()[1]]
+    assert "noise-other-load" in codes(changed()[1], "info")
 
 
 def test_a_regression_exits_3_and_its_markdown_keeps_names_as_text(tmp_path, cli):
@@ -142,7 +154,7 @@ def test_a_regression_exits_3_and_its_markdown_keeps_names_as_text(tmp_path, cli
     done = cli("compare", "a", "b/own", "--markdown", "--junit", "j.xml", "--out", "o").finish(3)
     row = next(line for line in done.output.splitlines() if line.startswith("| worse"))
     assert r"\<img src=x\>\|\*a\*\|\@team" in row
-    assert len(re.findall(r"(?<!\\)\|", row)) == 9
+    assert len(re.findall(r"(?<!\\)\|", row)) == 10
     assert "Report:" not in done.output
     assert "<img src=x>" not in (tmp_path / "o/compare/report.html").read_text()
     assert ElementTree.parse(tmp_path / "j.xml").getroot().get("failures") == "1"

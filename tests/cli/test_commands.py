@@ -24,7 +24,7 @@ def test_list_shows_questions_parameters_defaults_and_presets(cli):
     for words in (
         "How fast are the collectives?",
         "min_bytes=1K",
-        "sizes are binary",
+        "launches=3",
         "preset full",
     ):
         assert words in output
@@ -41,7 +41,7 @@ def test_list_shows_questions_parameters_defaults_and_presets(cli):
         (["all", "--nodes", "2"], "Add --slurm"),
         (["all", "--each-node"], "Add --slurm"),
         (["all", "--slurm", "--nodes", "two"], "whole number"),
-        (["all", "--slurm", "--time", "soon"], "not a length of time"),
+        (["all", "--slurm", "--time", "soon"], "'soon'"),
         (["all", "--slurm", "--nodes", "2", "-p", "nodes=4"], "disagree"),
         (["all", "-p", "logs=broken.ipynb", "rackbook.toml"], "join them with commas"),
         (["broken.ipynb"], "cannot be read as a notebook"),
@@ -67,7 +67,8 @@ def test_a_sweeps_index_plots_the_metrics_and_a_problem_exits_3(tmp_path, cli):
     (index,) = tmp_path.glob("outputs/*/index.html")
     assert output.endswith(f"Report: {index}\n")
     assert "It is too wide." in output
-    for words in ('alt="own against width', ">444<", ">111<", "ran, and found 1 problem"):
+    assert "own-width=4: 1 problem" in output
+    for words in ('alt="own by width', ">444<", ">111<", ">1 problem<"):
         assert words in index.read_text()
     assert rackbook.load(index.parent / "own-width=4").parameters == {"width": 4}
 
@@ -81,7 +82,7 @@ def test_nothing_in_an_existing_folder_is_overwritten(tmp_path, cli):
     cli("run", "own", "--out", "o", "--sweep", "word=three").finish(0)
     assert 'href="own/' not in (tmp_path / "o/index.html").read_text()
     (tmp_path / "index.html").write_text("mine")
-    assert "not ours" in cli("run", "own", "--out", ".").finish(2).output
+    assert "index.html" in cli("run", "own", "--out", ".").finish(2).output
     assert (tmp_path / "index.html").read_text() == "mine"
 
 

@@ -54,7 +54,7 @@ def test_like_nodes_raise_nothing():
         (lambda node: node["links"][3].update(gbit_s=100.0), "mlx5_3:1 is at 100 Gbit/s"),
         (lambda node: node["links"].pop(3), "mlx5_3:1 is missing"),
         (lambda node: node.update(nvlink_gbit_s=[3612] * 8), "3612"),
-        (lambda node: node["versions"].update(driver="550"), "driver: 550, against 570"),
+        (lambda node: node["versions"].update(driver="550"), "550 on node3"),
         (lambda node: node["versions"].update(nccl="2.21.5"), "NCCL version: 2.21.5"),
     ],
 )

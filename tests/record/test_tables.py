@@ -66,5 +66,5 @@ def test_metrics_always_have_the_same_shape(run):
 
 
 def test_a_tables_name_cannot_leave_the_folder(run):
-    with pytest.raises(UsageError, match="[.][.]/x"):
+    with pytest.raises(UsageError, match=r"[.][.]/x"):
         run.save("../x", pd.DataFrame())

@@ -120,7 +120,7 @@ def test_scancel_and_then_resume_runs_only_what_has_not_passed(tmp_path, cluster
     submitted = cluster.cli("run", "first", "own", "--slurm", *TWO_NODES, "--out", "o").finish(0)
     rank_pids(tmp_path)
     assert "RUNNING on node[1-2]" in cluster.cli("status", "o").finish(0).output
-    assert "still going" in cluster.cli("resume", "o").finish(2).output
+    assert "rackbook cancel" in cluster.cli("resume", "o").finish(2).output
     cluster.ask("scancel", *cluster.jobs())
     assert not ended(cluster.cli("status", "o", "--wait"), "interrupted", "cancelled").has_problem
     submitted.assert_nothing_is_left()

@@ -90,7 +90,7 @@ def test_a_sites_settings_reach_the_script_and_the_ranks(tmp_path, cluster):
     assert script.strip() == (tmp_path / "o/slurm/job-1.sbatch").read_text().strip()
     assert "#SBATCH --account=lab\n" in script
     assert (tmp_path / "modules").read_text() == "load cuda/12.8\n"
-    assert "On node1 and node2, 0 of 4 GPUs answer" in command.output  # the test bed's are pretend
+    assert "node1 and node2, 0 of 4 GPUs" in command.output  # the test bed's are pretend
     samples = rackbook.load(tmp_path / "o/own").tables["samples"]
     assert list(samples["local"]) == [0, 1, 0, 1]
     seen = samples[["world", "SLURM_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES", "NCCL_ALGO", "INSIDE"]]
@@ -172,7 +172,7 @@ def test_starting_it_with_several_tasks_is_caught(tmp_path, cluster):
     for command in (["rackbook", "run", "own"], ["papermill", "own.ipynb", "/dev/null"]):
         started = cluster.login(*srun, *command).finish()
         assert started.process.returncode
-        assert "remove `srun` from before the command" in started.output
+        assert "`srun`" in started.output
     assert not (tmp_path / "outputs").exists()
 
 

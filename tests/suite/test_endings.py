@@ -117,7 +117,7 @@ def test_a_dead_kernel(tmp_path, measuring):
     command, pids = measuring()
     psutil.Process(pids[0]).parent().kill()
     result = ended(command, tmp_path / "o/own", "failed", "the kernel was killed (signal 9)")
-    assert_kept(result, shown="Measured before it stopped")
+    assert_kept(result, shown='id="samples"')
 
 
 @pytest.mark.parametrize(("how", "cause"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "SIGTERM")])
@@ -177,7 +177,7 @@ def test_after_the_runner_itself_is_killed_status_tells_the_truth(tmp_path, meas
     command.process.kill()
     command.finish().assert_nothing_is_left()
     result = ended(cli("status", "o"), tmp_path / "o/own", "failed", "was killed")
-    assert_kept(result, shown="Measured before it stopped")
+    assert_kept(result, shown='id="samples"')
 
 
 def test_a_runner_killed_while_it_tidies_up_keeps_its_cause_and_samples(tmp_path, measuring, cli):
@@ -186,7 +186,7 @@ def test_a_runner_killed_while_it_tidies_up_keeps_its_cause_and_samples(tmp_path
     runner.kill()
     command.finish().assert_nothing_is_left()
     result = ended(cli("status", "o"), tmp_path / "o/own", "interrupted", "SIGTERM")
-    assert_kept(result, shown="Measured before it stopped")
+    assert_kept(result, shown='id="samples"')
 
 
 def test_cancel_brings_the_index_up_to_date_with_a_runner_killed_while_tidying(
@@ -238,4 +238,4 @@ def test_a_disk_that_fills_up(tmp_path, on_tmpfs):
 def test_a_folder_that_cannot_be_written(on_tmpfs, options, cause):
     output = on_tmpfs(options, "run", "collectives", "--out", "disk/o").finish(1).output
     assert cause in output
-    assert "folder with --out" in output
+    assert "--out" in output

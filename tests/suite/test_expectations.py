@@ -31,11 +31,11 @@ def result():
 @pytest.mark.parametrize(
     ("rule", "outcome", "words"),
     [
-        ("all_reduce's plateau is at least 400 GB/s", "met", "1 of its 3 launches miss"),
+        ("all_reduce's plateau is at least 400 GB/s", "met", "1 of its 3"),
         ("own: AllReduce.plateau_gb_s>=390", "met", "410 GB/s"),
         ("all_reduce plateau ≥ 3400 Gbit/s", "missed", "410 GB/s"),
         ("reduce plateau >= 400", "missed", "reduce has 399.7 GB/s"),
-        ("*reduce plateau > 300", "met", "2 figures"),
+        ("*reduce plateau > 300", "met", "all 2"),
         ("plateau > 300", "missed", "cut short has no complete launch"),
         ("all_reduce latency_us at most 0.04 ms", "met", "30.0 µs"),
         ("all_reduce busbw at 1G >= 400", "met", "400 GB/s"),
@@ -44,7 +44,7 @@ def result():
         ("all_reduc plateau >= 1", "unmatched", "Did you mean 'all_reduce'?"),
         ("all_reduce speed >= 1", "unmatched", "no metric 'speed'"),
         ("all_reduce latency <= 50", "unmatched", "latency_us and latency_spread"),
-        ("all_reduce plateau >= 1 ms", "unmatched", "in GB/s, not in ms"),
+        ("all_reduce plateau >= 1 ms", "unmatched", "GB/s, not ms"),
     ],
 )
 def test_a_rule_is_met_missed_or_matches_nothing(result, rule, outcome, words):
@@ -58,8 +58,10 @@ def test_a_rule_that_no_notebook_or_only_some_points_have_is_never_a_pass(result
     texts = ["step time_us < 2", "absent time_us < 2"]
     judged = [expectations.judge(it, texts, only_notebook=False) for it in (result, other)]
     first, second = expectations.across(judged, texts)
-    assert "own gave no such figure" in first.text
-    assert "no notebook that ran has this figure" in second.text
+    assert [(it.code, it.subjects) for it in (first, second)] == [
+        ("expectation-unmatched", [text]) for text in texts
+    ]
+    assert ("own " in first.text, "own " in second.text) == (True, False)
 
 
 def test_a_subject_that_lacks_the_figure_or_has_no_number_misses(result):
@@ -71,7 +73,7 @@ def test_a_subject_that_lacks_the_figure_or_has_no_number_misses(result):
         logs, ["all_reduce plateau > 1 GiB/s."], only_notebook=True
     ).findings
     assert found.code == "expectation-missed"
-    assert "b.log has no such figure and all_reduce, c.log has a value that is not" in found.text
+    assert [name in found.text for name in ("a.log", "b.log", "c.log")] == [False, True, True]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -84,7 +86,7 @@ def test_a_file_of_rules_reads_as_people_save_it(encoding):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("# none yet\n", "holds no rule"),
+        ("# none yet\n", "no rule"),
         ("a b >= 1\na b >= 1,5\n", "line 2"),
         ("a b >= 1 and c d <= 2", "line 1"),
         ("onw: a b >= 1", "Did you mean 'own'"),
@@ -108,7 +110,7 @@ def test_a_miss_exits_3_and_leads_the_report_and_can_be_judged_again(tmp_path, c
     expect = ["--expect", "step time <= 50 us", "--expect", "step time > 1"]
     cli("run", "timer", *expect, "--junit", "j.xml", "--out", "o").finish(3)
     page = (tmp_path / "o/timer/report.html").read_text()
-    assert page.index("Expected step time &lt;= 50 us, but step has") < page.index("Mine.")
+    assert page.index("step time &lt;= 50 us") < page.index("Mine.")
     cases = ElementTree.parse(tmp_path / "j.xml").iter("testcase")
     assert {case.get("name"): case.find("failure") is not None for case in cases} == {
         "step time <= 50 us": True,
@@ -116,7 +118,7 @@ def test_a_miss_exits_3_and_leads_the_report_and_can_be_judged_again(tmp_path, c
         "finds no problem": True,
         "runs to its end": False,
     }
-    assert "matches nothing" in cli("report", "o", "--expect", "stp time < 1").finish(2).output
+    assert "stp time" in cli("report", "o", "--expect", "stp time < 1").finish(2).output
     assert "50 us" not in (tmp_path / "o/timer/report.html").read_text()
     assert (tmp_path / "order.txt").read_text() == "100\n"
-    assert "needs quotes" in cli("run", "timer", "--expect", "step").finish(2).output
+    assert "'step'" in cli("run", "timer", "--expect", "step").finish(2).output

@@ -68,8 +68,8 @@ def read_text(path: Path, most: int) -> str:
         if path.stat().st_size <= most and len(text := file.read(most + 1)) <= most:
             return text
     raise UsageError(
-        f"{path} is over the limit of {format_size(most)}. Check that it is the right file, or "
-        "shorten it."
+        f"{path} is over {format_size(most)}, which is the limit. Check that it is the right file, "
+        "or shorten it."
     )
 
 

@@ -144,7 +144,9 @@ def _check(rule: Rule, result: Result) -> Finding:
         else:
             missed.append((-abs(middle - bound), text))
     if missed:
-        text = f"The rule `{rule.text}` is not met: {listing((it for _, it in sorted(missed)), 4)}."
+        shown = [text for _, text in sorted(missed)]
+        shown[3:] = [f"and {len(shown) - 3:,} more"] if shown[4:] else shown[3:]
+        text = f"The rule `{rule.text}` is not met: {'; '.join(shown)}."
         return Finding("problem", "expectation-missed", text, [rule.text])
     closest = f" by all {len(met):,} results. Closest to the limit" if met[1:] else ""
     text = f"The rule `{rule.text}` is met{closest}: {min(met)[1]}."

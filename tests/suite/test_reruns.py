@@ -1,5 +1,6 @@
 """Interleaving, reruns and rebuilt reports."""
 
+import re
 import shutil
 import signal
 
@@ -21,7 +22,7 @@ def test_an_interleaved_sweep_takes_turns_and_its_index_gives_verdicts(tmp_path,
     ]
     result = rackbook.load(tmp_path / "o/timer-level=130")
     assert (result.status, list(result.tables["metrics"]["launch"])) == ("passed", [0, 1, 2])
-    assert "level=130 against level=100. 1 of 1 case is worse" in done.output
+    assert re.search(r"warning +level=130 .* level=100.* worse.*1\.30×", done.output)
     assert "<td>worse</td>" in (tmp_path / "o/index.html").read_text()
     assert "launch-2/report.html" in result.folder.report.read_text()
     assert "one after the other" not in done.output
@@ -69,7 +70,7 @@ def test_pages_are_rebuilt_in_a_copied_folder_and_damage_is_named(tmp_path, cli)
     assert "max_bytes" in cli("rerun", copy, "--dry-run").finish(0).output
     lone = shutil.copytree(copy / "collectives", tmp_path / "site/collectives")
     (tmp_path / "site/index.html").write_text("mine")
-    assert "not ours to replace" in cli("report", lone).finish(2).output
+    assert "index.html" in cli("report", lone).finish(2).output
     for name in ("collectives/notebook.ipynb", "collectives/tables/summary.parquet", "run.json"):
         (copy / name).write_text('{"format": 1}')
         assert f"{name} is damaged" in cli("report", copy).finish(2).output

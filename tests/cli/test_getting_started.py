@@ -24,7 +24,7 @@ def test_a_folder_that_cannot_be_written_is_broken(tmp_path):
 def test_init_never_overwrites_an_edited_notebook(tmp_path, cli):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/collectives.ipynb").write_text("edited")
-    assert "collectives.ipynb is there already" in cli("init", "mine").finish(0).output
+    assert "collectives.ipynb already exists" in cli("init", "mine").finish(0).output
     assert (tmp_path / "mine/collectives.ipynb").read_text() == "edited"
     assert "Did it change?" in cli("list", "mine/compare.ipynb").finish(0).output
 
