@@ -1,7 +1,7 @@
-"""Reading a 200 MB log, nearly all of it NCCL INFO lines, which also cut into every row.
+"""Reading a 200 MB log that consists mostly of NCCL INFO lines, which also interrupt every row.
 
-Target: under 5 s and 300 MB, starting Python and importing pandas included. The usual way,
-grep and awk, is timed beside it, although it loses each row that an INFO line cuts.
+Target: under 5 s and 300 MB, including starting Python and importing pandas. The usual method,
+grep and awk, is timed for comparison, although it loses every interrupted row.
 """
 
 import sys
@@ -16,7 +16,7 @@ SIZES, BYTES = 30, 200_000_000
 
 
 def write_log(path: Path) -> None:
-    chatter = "".join(
+    messages = "".join(
         f"9f3a{rank // 8}c:{1000 + rank}:{2000 + rank} [{rank % 8}] NCCL INFO AllReduce: opCount "
         f"{rank:x} sendbuff 0x7f3a00000000 count 1024 datatype 7 op 0 root 0 [nranks=16]\n"
         for rank in range(16)
@@ -27,7 +27,7 @@ def write_log(path: Path) -> None:
         for size in (8 << power for power in range(SIZES)):
             log.write(f"{size:12}  {size // 4:12}     float     sum      -1")
             for _ in range(2):
-                log.write(chatter * (BYTES // SIZES // 2 // len(chatter) + 1))
+                log.write(messages * (BYTES // SIZES // 2 // len(messages) + 1))
                 log.write(f"  {30 + size / 1e5:7.1f}  100.00  187.50       0")
             log.write("\n")
         log.write("# Avg bus bandwidth    : 187.5\n")

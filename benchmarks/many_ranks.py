@@ -1,8 +1,8 @@
 """Collecting and drawing the samples of 4,096 simulated ranks, with the real notebook.
 
 Target: under 30 s and 1 GB, and a report under 5 MB. The samples are those of the `full` preset
-(nine collectives, 1 KiB to 8 GiB, five launches). Only starting the ranks is replaced: their
-files are written beforehand, in their own format, with made-up times.
+(nine collectives, 1 KiB to 8 GiB, five launches). Only the start of the ranks is replaced: their
+sample files are written beforehand, in the real format, with simulated times.
 """
 
 import json

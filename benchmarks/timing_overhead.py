@@ -1,6 +1,6 @@
-"""Our time for a collective, over that of a bare loop of the same torch calls.
+"""The time that rackbook measures for a collective, compared with a bare loop of torch calls.
 
-Target: within 5% from 1 MiB up. Both run on the same ranks, in turns.
+Target: within 5% from 1 MiB up. Both run alternately on the same ranks.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ def worker(rank: Any, sizes: list[int], rounds: int) -> None:
     import torch.distributed as dist
 
     from rackbook.collectives.spec import Sweep
-    from rackbook.collectives.worker import Bench, Case, form_group
+    from rackbook.collectives.worker.benchmark import Bench, Case, form_group
 
     rank.join()
     sweep = Sweep()
@@ -47,7 +47,7 @@ def worker(rank: Any, sizes: list[int], rounds: int) -> None:
             calls = bench.calls(Case(collective, size, collective == "all_reduce"))
             own = [torch.ones(size // 4, device=rank.device) for _ in range(2)]
             bench.warm_up(calls)
-            for turn in range(rounds if size > 1 << 20 else 4 * rounds):  # short loops scatter
+            for turn in range(rounds if size > 1 << 20 else 4 * rounds):  # short loops vary more
                 for who in ("ours", "bare")[:: -1 if turn % 2 else 1]:
                     us = bench.time(calls).time_us if who == "ours" else bare(collective, *own)
                     rank.record(collective=collective, bytes=size, turn=turn, who=who, time_us=us)
@@ -64,7 +64,7 @@ def main() -> None:
         ratios = rows["ours"] / rows["bare"]
         bare, mean = format_time(rows["bare"].median()), np.exp(np.log(ratios).mean())
         print(
-            f"{collective:>10} {format_size(size):>7}: bare {bare:>8}, ours over bare {mean:.3f} "
+            f"{collective:>10} {format_size(size):>7}: bare {bare:>8}, rackbook / bare {mean:.3f} "
             f"(launches from {ratios.min():.2f} to {ratios.max():.2f})"
         )
 

@@ -1,4 +1,4 @@
-"""Each finding, on a curve whose answer is known."""
+"""Each finding, on a curve with a known answer."""
 
 from itertools import zip_longest
 from types import SimpleNamespace
@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from rackbook.collectives import Sweep, explain, measure, metrics
-from rackbook.collectives.groups import slow_groups
-from rackbook.collectives.imported import import_logs
+from rackbook.collectives import Sweep, explain, measure, metrics, read_logs
+from rackbook.collectives.analysis.curves import curves_of
+from rackbook.collectives.analysis.references import compare_with_published
+from rackbook.collectives.findings.ranks import slow_groups
+from rackbook.collectives.measuring.measurement import import_logs
 from support import nccl_log, saturating
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -24,6 +26,12 @@ def find(tmp_path):
         return {found.code: found for found in measured.findings + explain(rows)}
 
     return findings
+
+
+def published_verdict():
+    (curve,) = curves_of(read_logs("x.log"))
+    ((_, comparison),) = compare_with_published(curve)
+    return comparison.verdict
 
 
 def alarms(found):
@@ -79,7 +87,7 @@ def test_a_cut_list_of_ranks_is_not_taken_for_a_smaller_job(find):
         assert alarms(find(*kept)) == {"partial-log": "warning"}
 
 
-def test_an_error_after_the_last_run_and_a_run_with_no_readable_row_are_told(find):
+def test_an_error_after_the_last_run_and_a_run_with_no_readable_row_are_reported(find):
     log = nccl_log(saturating(200))
     assert "code 127" in find(log, "srun: error: a: task 0: Exited with code 127")["log-error"].text
     assert alarms(find(log.replace("float", "?????"))) == {"unreadable-run": "problem"}
@@ -117,19 +125,20 @@ def test_sockets_between_nodes_on_rdma_hardware_are_a_problem(find, nodes, info,
 
 
 @pytest.mark.parametrize(
-    ("plateau", "powers", "level", "words"),
+    ("plateau", "powers", "level", "verdict", "share"),
     [
-        (470, 35, "info", "It passes"),
-        (420, 35, "warning", "91% of the 460 GB/s pass mark"),
-        (200, 35, "problem", "Azure/azurehpc-health-checks"),
-        (100, 31, "problem", "22% of"),
-        (470, 25, "info", "Inconclusive at this size"),
+        (470, 35, "info", "normal", "102%"),
+        (420, 35, "warning", "low", "91%"),
+        (200, 35, "problem", "faulty", "43%"),
+        (100, 31, "problem", "faulty", "22%"),
+        (470, 25, "info", "inconclusive", "82%"),
     ],
 )
-def test_a_plateau_is_held_against_the_pass_mark(find, plateau, powers, level, words):
+def test_a_plateau_is_compared_with_the_pass_mark(find, plateau, powers, level, verdict, share):
     found = find(nccl_log(saturating(plateau, powers=range(10, powers)), gpu=H100))
     finding = found.get("published") or found["below-published"]
-    assert (finding.level, words in finding.text) == (level, True)
+    assert (finding.level, published_verdict()) == (level, verdict)
+    assert all(value in finding.text for value in (share, "460 GB/s", "azurehpc-health-checks"))
 
 
 @pytest.mark.parametrize(
@@ -142,32 +151,30 @@ def test_a_plateau_is_held_against_the_pass_mark(find, plateau, powers, level, w
         {"nodes": 2},
     ],
 )
-def test_other_hardware_is_not_held_against_it(find, other):
+def test_other_hardware_is_not_compared_with_it(find, other):
     found = find(nccl_log(saturating(50), **({"gpu": H100} | other)))
     assert "no-reference" in found
     assert not alarms(found)
 
 
 @pytest.mark.parametrize(
-    ("plateau", "code", "words"),
-    [
-        (360, "link-rate", "90% of the links' 3,200 Gbit/s"),
-        (487, "link-rate", "Tree algorithms"),
-        (100, "below-link-rate", "That is low"),
-    ],
+    ("plateau", "code", "share"),
+    [(360, "link-rate", "90%"), (487, "link-rate", "122%"), (100, "below-link-rate", "25%")],
 )
-def test_a_plateau_is_held_against_the_link_rate(find, plateau, code, words):
+def test_a_plateau_is_compared_with_the_link_rate(find, plateau, code, share):
     log = nccl_log(saturating(plateau), ranks=16, nodes=2)
-    assert words in find(log, link_gbit_s=3200)[code].text
+    text = find(log, link_gbit_s=3200)[code].text
+    assert share in text
+    assert "3,200 Gbit/s" in text
 
 
-def test_a_sliver_of_the_link_rate_is_a_problem_and_a_detour_a_warning(find):
+def test_a_small_part_of_the_link_rate_is_a_problem_and_a_detour_a_warning(find):
     detour = [IB, "Channel 00/0 : 0[0] -> 8[0] [send] via NET/IB/0"]
     found = find(nccl_log(saturating(12), ranks=32, nodes=4, info=detour), link_gbit_s=3200)
     assert alarms(found) == {"below-link-rate": "problem", "transport-detour": "warning"}
 
 
-def test_a_product_is_not_held_against_the_mark_for_a_sum(find):
+def test_a_product_is_not_compared_with_the_mark_for_a_sum(find):
     assert not alarms(find(nccl_log(saturating(300), gpu=H100).replace("   sum", "  prod")))
 
 
@@ -184,11 +191,11 @@ def test_the_slow_one_of_several_groups_is_named(groups, slow):
     assert (found.level, found.subjects) == ("problem", [slow])
 
 
-def test_alltoall_is_not_held_against_a_rings_rate(find):
+def test_alltoall_is_not_compared_with_a_rings_rate(find):
     assert not alarms(find(nccl_log(saturating(50), "alltoall", 16, 2), link_gbit_s=3200))
 
 
-def test_metrics_have_one_value_a_launch_and_mark_the_launch_that_died(tmp_path):
+def test_metrics_have_one_value_per_launch_and_mark_the_launch_that_died(tmp_path):
     died = nccl_log(saturating(100, powers=range(10, 20))).partition("# Out of")[0]
     (tmp_path / "x.log").write_text(nccl_log(saturating(100)) + nccl_log(saturating(120)) + died)
     rows = metrics(import_logs("x.log").launches)
@@ -197,7 +204,7 @@ def test_metrics_have_one_value_a_launch_and_mark_the_launch_that_died(tmp_path)
     assert list(rows["complete"][rows["metric"] == "latency_us"]) == [True, True, False]
 
 
-def test_the_plateau_that_is_quoted_is_the_one_that_rules_are_held_to(tmp_path):
+def test_the_plateau_in_the_finding_is_the_one_in_the_metrics(tmp_path):
     sizes = [1 << power for power in (30, 31, 32)]
     launches = [(100, 101, 110), (104, 106, 100), (109, 100, 102)]
     logs = [nccl_log(dict(zip(sizes, rates, strict=True))) for rates in launches]
@@ -210,7 +217,7 @@ def test_the_plateau_that_is_quoted_is_the_one_that_rules_are_held_to(tmp_path):
 
 def test_a_short_sweep_a_little_under_the_pass_mark_is_inconclusive(find):
     found = find(nccl_log({1 << power: 420 for power in range(24, 30)}, gpu=H100))
-    assert "Inconclusive at this size" in found["published"].text
+    assert (found["published"].level, published_verdict()) == ("info", "inconclusive")
 
 
 def test_runs_whose_nodes_differ_only_past_the_first_few_are_not_one_curve(find):
@@ -236,7 +243,7 @@ def test_a_file_with_nothing_but_a_crash_is_a_problem(tmp_path):
         ("1.out", "2.out", "Unable to create step for job 2: Memory required is not available"),
     ],
 )
-def test_a_run_that_finished_speaks_for_no_other_file(tmp_path, good, dead, words):
+def test_a_finished_run_does_not_hide_a_crash_in_another_file(tmp_path, good, dead, words):
     for name, text in {good: nccl_log(saturating(100)), dead: f"srun: error: {words}"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -244,11 +251,11 @@ def test_a_run_that_finished_speaks_for_no_other_file(tmp_path, good, dead, word
     assert (died.code, died.subjects) == ("run-died", [dead])
 
 
-def test_a_death_that_a_jobs_two_files_show_counts_once(tmp_path):
+def test_a_crash_in_both_files_of_a_job_counts_once(tmp_path):
     (tmp_path / "job.out").write_text(nccl_log(saturating(100)).partition("# Out of")[0])
     (tmp_path / "job.err").write_text("srun: error: node1: task 1: Killed")
     (died,) = (found for found in import_logs("job.*").findings if found.level == "problem")
-    assert "stopped early" in died.text
+    assert (died.code, died.subjects[0]) == ("run-died", "job.out")
 
 
 def test_groups_along_the_rails_share_the_rate_given_for_a_node(tmp_path):

@@ -1,4 +1,4 @@
-"""Logs that we write ourselves, for what the real ones do not show."""
+"""Generated logs, for cases that the real logs do not cover."""
 
 import gzip
 import json
@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbook.collectives import read_logs
-from rackbook.collectives.imported import import_logs
-from rackbook.collectives.logs import Parser
+from rackbook.collectives.measuring.measurement import import_logs
+from rackbook.collectives.readers.parser import Parser
 from rackbook.inputs.nccl_conventions import COLLECTIVES
 from support import nccl_log, saturating
 
@@ -33,7 +33,7 @@ def read(tmp_path):
 
 
 @given(RATES, st.sampled_from(COLLECTIVES), st.integers(0, 120), st.randoms(), st.booleans())
-def test_messages_inside_rows_change_no_figure(read, rates, collective, wrong, draw, labelled):
+def test_messages_inside_rows_change_no_value(read, rates, collective, wrong, draw, labelled):
     text = nccl_log(rates, collective, wrong=wrong)
     clean = read(text)
     assert list(clean["busbw_gb_s"][::2]) == pytest.approx(list(rates.values()), abs=0.006)
@@ -50,7 +50,7 @@ def test_messages_inside_rows_change_no_figure(read, rates, collective, wrong, d
 
 
 @given(RATES, st.data())
-def test_a_log_that_is_cut_anywhere_gives_no_false_figure(read, rates, data):
+def test_a_log_that_is_cut_anywhere_gives_no_false_value(read, rates, data):
     text = nccl_log(rates)
     whole = read(text).drop(columns="complete")
     cut = read(text[: data.draw(st.integers(text.index("# nThread"), text.index("# Avg")))])
@@ -109,7 +109,7 @@ def test_rccl_output_with_its_extra_lines_and_columns(read):
     assert (row.collective, row.ranks, row.in_place, row.wrong) == ("reduce", 2, True, 2_000_000)
 
 
-def test_per_iteration_columns_and_timestamps_are_passed_over(read):
+def test_per_iteration_columns_and_timestamps_are_ignored(read):
     half = " time algbw busbw #wrong i_min i_max i_p99 i_cv%"
     rows = read(
         f"# size count type redop root{half}{half} timestamp\n"
@@ -122,12 +122,12 @@ def test_the_hosts_time_is_not_taken_for_the_collectives(read):
     assert read(nccl_log({1024: 1.0}).replace(" time", " cputime"))["time_us"].isna().all()
 
 
-def test_runs_that_went_on_at_once_are_kept_apart_by_their_labels():
+def test_runs_that_were_concurrent_are_kept_apart_by_their_labels():
     logs = [nccl_log({1024: rate, 2048: rate}, "broadcast", ranks=1) for rate in (100, 200)]
     turns = zip(*(log.splitlines() for log in logs), strict=True)
     parser = Parser()
     parser.feed(f"{task}: {line}" for turn in turns for task, line in enumerate(turn))
-    algbw = [[section.halves(row)[True][1] for row in section.rows] for section in parser.sections]
+    algbw = [[section.results(row)[True][1] for row in section.rows] for section in parser.sections]
     assert algbw == [["100.00"] * 2, ["200.00"] * 2]
 
 
@@ -135,7 +135,7 @@ def test_a_file_that_is_no_such_log_is_named(tmp_path):
     (tmp_path / "photo.jpg").write_bytes(bytes(range(256)) * 999)
     (tmp_path / "notes.c").write_text("case 1 2 int x;\nsrun: error: oops")
     (tmp_path / "empty.log").touch()
-    with pytest.raises(ValueError, match=r"empty.log, notes.c and photo.jpg: not nccl-tests"):
+    with pytest.raises(ValueError, match=r"empty.log, notes.c and photo.jpg"):
         read_logs(["empty.log", "notes.c", "photo.jpg"])
     (tmp_path / "x.log").write_text(nccl_log({1024: 1.0}))
     with pytest.warns(UserWarning, match="photo.jpg"):

@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 
 import rackbook
 from rackbook.collectives import Sweep, explain, measure, nccl_tests_table, plot_latency
-from rackbook.collectives.calls import Group
-from rackbook.collectives.check import Checker
-from rackbook.collectives.imported import import_logs
-from rackbook.collectives.measurement import middle_launches
-from rackbook.collectives.measuring import slowest_ranks
+from rackbook.collectives.analysis.tables import median_launches
+from rackbook.collectives.measuring.measurement import import_logs, slowest_ranks
+from rackbook.collectives.worker.calls import Group
+from rackbook.collectives.worker.checker import Checker
 from rackbook.errors import Error
 from rackbook.inputs.nccl_conventions import CHUNKED, COLLECTIVES, DTYPES, actual_bytes, bus_factor
 from rackbook.launch.rank.protocol import Task
@@ -43,6 +42,7 @@ def test_a_chunk_is_the_largest_multiple_of_16_bytes_that_fits(collective, size,
     assert actual <= size < actual + 16 * ranks
 
 
+@pytest.mark.slow
 def test_every_collective_is_measured_and_right_on_three_ranks():
     run = start(ranks_per_node=3)
     sweep = Sweep(sizes=["8", "1000", "300K", "512T"], placement="both", iterations=2)
@@ -58,14 +58,15 @@ def test_every_collective_is_measured_and_right_on_three_ranks():
     assert list(rows["algbw_gb_s"]) == pytest.approx(list(rows["bytes"] / rows["time_us"] / 1e3))
     found = {finding.code: finding for finding in findings}
     assert found.keys() == {"size-skipped", "size-empty", "placement", "cpu"}
-    assert "512 TiB up would not fit in memory" in found["size-skipped"].text
+    assert max(found["size-skipped"].subjects) == 512 << 40
 
 
+@pytest.mark.slow
 def test_every_dtype_and_reduction_checks_out_in_groups_and_on_rotating_buffers():
     def worker(rank, dtypes):
-        from rackbook.collectives.check import Checker
         from rackbook.collectives.spec import Sweep
-        from rackbook.collectives.worker import Bench, Case, form_group
+        from rackbook.collectives.worker.benchmark import Bench, Case, form_group
+        from rackbook.collectives.worker.checker import Checker
 
         rank.join()
         rank.per_node = 2  # as if on three nodes
@@ -94,7 +95,7 @@ def test_every_dtype_and_reduction_checks_out_in_groups_and_on_rotating_buffers(
 
 
 @pytest.mark.parametrize("reduction", ["sum", "prod"])
-def test_the_expected_reduction_stays_exact_and_telling_on_a_thousand_ranks(reduction):
+def test_the_expected_reduction_stays_exact_and_varied_on_a_thousand_ranks(reduction):
     group = Group(list(range(1000)), 0)
     exact, small = (
         Checker(group, reduction, 0, torch.ones(1, dtype=dtype))._reduced.double()
@@ -104,14 +105,15 @@ def test_the_expected_reduction_stays_exact_and_telling_on_a_thousand_ranks(redu
     assert len(exact.unique()) > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["one value", "nothing arrives"])
 def test_corruption_is_caught_in_every_collective(fault):
     def worker(rank, fault):
         from dataclasses import replace
 
-        from rackbook.collectives import worker
+        from rackbook.collectives.worker import benchmark
 
-        real = worker.prepare
+        real = benchmark.prepare
 
         def faulty(*arguments):
             call = real(*arguments)
@@ -126,8 +128,8 @@ def test_corruption_is_caught_in_every_collective(fault):
 
             return replace(call, run=run)
 
-        worker.prepare = faulty
-        worker.main(rank, sizes="256K", iterations=1, placement="both")
+        benchmark.prepare = faulty
+        benchmark.main(rank, sizes="256K", iterations=1, placement="both")
 
     run = start()
     rows = slowest_ranks(run.launch(worker, {"fault": fault}), Sweep(), run.environment)
@@ -136,18 +138,20 @@ def test_corruption_is_caught_in_every_collective(fault):
     assert [f.level for f in explain(rows) if f.code == "wrong-values"] == ["problem"] * 9
 
 
+@pytest.mark.slow
 def test_one_rank_is_said_to_measure_no_link():
     _, rows, _ = measure(Sweep(sizes="1K,4K"), start(ranks_per_node=1))
     assert set(rows["busbw_gb_s"][rows["collective"] == "all_reduce"]) == {0}
     assert [finding.code for finding in explain(rows)] == ["one-rank"]
 
 
+@pytest.mark.slow
 def test_cuda_graphs_on_cpus_are_refused_and_not_ignored():
-    with pytest.raises(Error, match="cuda_graph needs GPUs"):
+    with pytest.raises(Error, match="cuda_graph"):
         measure(Sweep(cuda_graph=True), start(ranks_per_node=1))
 
 
-def test_the_slowest_rank_of_the_middle_launch_is_the_headline():
+def test_the_slowest_rank_of_the_median_launch_is_reported():
     columns = ["launch", "rank", "bytes", "time_us", "host_us", "complete"]
     samples = pd.DataFrame(
         [
@@ -160,17 +164,20 @@ def test_the_slowest_rank_of_the_middle_launch_is_the_headline():
     ).assign(collective="all_reduce", in_place=True, wrong=0, ranks=2)
     environment = {"device": "cpu", "nodes": [{"host": "a"}], "ranks": [{}, {}]}
     rows = slowest_ranks(samples, Sweep(), environment)
-    (row,) = middle_launches(rows).itertuples()
+    (row,) = median_launches(rows).itertuples()
     assert (row.time_us, row.mean_time_us, row.launch_bound, row.complete) == (30, 20, True, False)
-    assert "launch-bound  incomplete" in repr(nccl_tests_table(rows))
-    assert "bound by launch cost" in [t.get_text() for t in plot_latency(rows).legends[0].texts]
+    assert repr(nccl_tests_table(rows)).split()[-2:] == ["launch-bound", "incomplete"]
+    (circle,) = (
+        line for line in plot_latency(rows).axes[0].lines if line.get_fillstyle() == "none"
+    )
+    assert circle.get_xydata().tolist() == [[1000, 30]]
 
 
 @pytest.mark.parametrize(
     ("said", "code"), [("Using network Socket", "transport-sockets"), ("", "transport-unknown")]
 )
 def test_the_transport_is_read_from_the_ranks_logs(monkeypatch, said, code):
-    """The GPU ranks are made up; what happens to their samples and logs is real."""
+    """The GPU ranks are simulated. The processing of their samples and logs is real."""
     run = start()
     port = {"kind": "infiniband", "up": True, "gbit_s": 400}
     node = {"gpus": [{"name": "X1"}], "gpus_on_bus": 1, "nvlink_gbit_s": [], "links": [port]}

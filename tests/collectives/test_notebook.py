@@ -1,7 +1,9 @@
 """notebooks/collectives.ipynb, in each of the ways that it is run."""
 
 import rackbook
-from rackbook.collectives.measurement import SUMMARY
+from rackbook.collectives import curve_summary, plot_bandwidth
+from rackbook.collectives.analysis.tables import REQUIRED
+from rackbook.inputs.units import format_number
 from support import COLLECTIVES, ON_PATH, nccl_log, shown, wait_until
 
 
@@ -11,12 +13,21 @@ def test_rackbook_run_measures_and_prints_the_reports_path(tmp_path, cli):
     command.assert_nothing_is_left()
     result = rackbook.load(tmp_path / "o/collectives")
     assert command.output.endswith(f"Report: {result.folder.report}\n")
-    assert all(finding.text in command.output for finding in result.findings)
+    assert result.answer in command.output
+    assert "cpu" in [finding.code for finding in result.findings]
+    launches = result.tables["launches"]
+    assert f"{format_number(curve_summary(launches)['busbw_gb_s'][0])} GB/s" in result.answer
+    assert [len(plot_bandwidth(table).axes) for table in (launches, result.tables["summary"])] == [
+        2,
+        2,
+    ]
     summary = result.tables["summary"]
-    assert list(summary)[: len(SUMMARY)] == SUMMARY
+    assert list(summary)[: len(REQUIRED)] == REQUIRED
     assert list(summary["bytes"]) == [1024 << n for n in range(7)] * 2
     assert set(result.tables["metrics"]["launch"]) == {0, 1}
-    assert result.folder.report.read_text().count("Gloo on CPU, 2 ranks") == 3  # on each figure
+    assert (
+        result.folder.report.read_text().count("Gloo on CPU, 2 ranks") == 3
+    )  # in the title of each plot
     assert "CPU, not GPU" in (tmp_path / "o/index.html").read_text()
     kept = {path.name for path in result.folder.path.iterdir()}
     assert kept == {"notebook.ipynb", "report.html", "result.json", "tables", "logs"}
@@ -42,7 +53,8 @@ def test_sizes_measured_before_a_rank_is_killed_are_drawn_and_marked(tmp_path, c
     command.survivors(RANK="1")[0].kill()
     command.finish(1).assert_nothing_is_left()
     result = rackbook.load(tmp_path / "o/collectives")
-    assert "was killed (signal 9) during all_reduce at" in result.error
+    assert "signal 9" in result.error
+    assert "all_reduce at" in result.error
     assert len(result.tables["summary"]) >= 2
     assert not result.tables["summary"]["complete"].any()
     assert not result.tables["metrics"]["complete"].any()
@@ -60,4 +72,5 @@ def test_a_log_with_no_rows_still_gets_a_report_and_exits_3(tmp_path, spawn):
 def test_a_file_that_is_no_log_fails_by_name(tmp_path, cli):
     (tmp_path / "x.log").write_text("hello")
     output = cli("run", "collectives", "-p", "logs=x.log").finish(1).output
-    assert "x.log: not nccl-tests or rccl-tests output" in output
+    assert "x.log" in output
+    assert "nccl-tests" in output

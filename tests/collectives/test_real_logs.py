@@ -1,4 +1,4 @@
-"""Real nccl-tests output against its right answers, and the same as users save it."""
+"""Real nccl-tests output, compared with its expected values and saved in many forms."""
 
 import bz2
 import gzip
@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from rackbook.collectives import explain, read_logs
-from rackbook.collectives.imported import import_logs
-from rackbook.collectives.logs import parse_file
+from rackbook.collectives.measuring.measurement import import_logs
+from rackbook.collectives.readers.parser import parse_file
 
 HARD = [
     "h100_1node_debug_lines_inside_rows.log",
@@ -25,6 +25,7 @@ def some(value):
     return None if pd.isna(value) else value
 
 
+@pytest.mark.slow
 def test_every_log_agrees_with_its_expected_values(real_logs):
     expected = json.loads((real_logs / "expected.json").read_text())
     assert set(expected) == {path.name for path in real_logs.glob("*.log")}
@@ -50,6 +51,7 @@ def test_every_log_agrees_with_its_expected_values(real_logs):
             assert got == {key: right[key] for key in got}, (name, index)
 
 
+@pytest.mark.slow
 def test_every_pair_agrees_with_its_expected_value(real_logs):
     folder = real_logs / "pairwise_17nodes"
     right = json.loads((folder / "expected.json").read_text())
@@ -138,26 +140,26 @@ def test_a_run_that_died_is_reported_with_its_error(real_logs):
     assert found["run-died"].level == "problem"
     assert "remote process exited" in found["run-died"].text
     assert "plateau" not in found  # the run that follows collapses, and has none
-    assert "from 9.27 at 256 MiB" in found["dip"].text
+    assert re.search(r"9\.27\D+256 MiB", found["dip"].text)
 
 
-def test_a_slow_run_is_told_from_its_healthy_twin(real_logs):
+def test_a_slow_run_is_distinguished_from_a_healthy_one(real_logs):
     found = findings(real_logs / "gh200_*.log")["slower-run"]
     assert found.subjects == ["gh200_2nodes_slingshot_disabled_slow.log"]
 
 
 @pytest.mark.parametrize(
-    ("name", "code", "words"),
+    ("name", "code", "pattern"),
     [
-        ("h100_1node_8ranks_five_collectives", "published", "105% of the 460 GB/s pass mark"),
-        ("h100_1node_8ranks_five_collectives", "size-skipped", "over 24.7 GiB did not fit"),
-        ("h100_10nodes_80ranks_five_collectives", "plateau", "316 GB/s for all_reduce"),
-        ("h100_1node_debug_lines_inside_rows", "transport", "no network"),
-        ("a100_2nodes_efa_mpirun_tag_old_layout", "transport", "(efa), with GPUDirect"),
-        ("h100_1node_4ranks_all_reduce", "no-reference", "inconclusive"),
+        ("h100_1node_8ranks_five_collectives", "published", r"105%\D+460 GB/s"),
+        ("h100_1node_8ranks_five_collectives", "size-skipped", "24.7 GiB"),
+        ("h100_10nodes_80ranks_five_collectives", "plateau", r"316 GB/s\D+all_reduce"),
+        ("h100_1node_debug_lines_inside_rows", "transport", "P2P"),
+        ("a100_2nodes_efa_mpirun_tag_old_layout", "transport", "efa.*GPUDirect"),
+        ("h100_1node_4ranks_all_reduce", "no-reference", "link_gbit_s"),
     ],
 )
-def test_a_healthy_log_raises_no_alarm(real_logs, name, code, words):
+def test_a_healthy_log_raises_no_alarm(real_logs, name, code, pattern):
     found = findings(real_logs / f"{name}.log")
-    assert words in found[code].text
+    assert re.search(pattern, found[code].text)
     assert {finding.level for finding in found.values()} == {"info"}

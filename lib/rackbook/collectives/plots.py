@@ -1,127 +1,85 @@
-"""Figures of a measurement's `launches` table: one panel a collective."""
-
-import re
-from typing import Any
+"""The data and the title of the plots. The notebook draws them with seaborn."""
 
 import pandas as pd
-import seaborn as sns
-from matplotlib.axes import Axes
 
-from rackbook.collectives.curves import curves_of
-from rackbook.inputs.units import format_size, format_time
+from rackbook.collectives.analysis.curves import curve_name
+from rackbook.collectives.analysis.tables import as_launches
+from rackbook.inputs.units import format_size
 from rackbook.prose import count, listing
-from rackbook.report import figures
-from rackbook.report.display import Note
-from rackbook.report.figures import Figure, Legend
+from rackbook.report.plots import shorten
 
-_MOST_LINES = 8  # in a panel; more become one band, with the slowest drawn over it
-_MOST_ROWS = 40
-_HOLLOW: dict[str, Any] = {"markerfacecolor": "white", "linestyle": "", "markersize": 5}
+_MAX_LINES = 8  # per collective
+_SLOWEST_LINES = 3  # that are kept if there are more
+_OTHERS = "all other runs"
 
 
-def plot_bandwidth(launches: pd.DataFrame) -> Figure | None:
-    """Bus bandwidth against size."""
-    return _against_size(launches, "busbw_gb_s", "Bus bandwidth", "GB/s")
+def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
+    """Prepare a `launches`, `summary` or `read_logs` table for plots and pivot tables.
 
+    Rows of 0 bytes are dropped. If there are several series (logs), each curve keeps one
+    placement: out of place if it was measured. These columns are added or changed:
 
-def plot_latency(launches: pd.DataFrame) -> Figure | None:
-    """The time of one call against size."""
-    return _against_size(launches, "time_us", "Time of one call", "time")
-
-
-def _what(rows: pd.DataFrame) -> str:
+    line: a legend entry. It is the placement, or the series if there are several. If a collective
+        has more than 8 series, all but the 3 slowest share the entry "all other runs".
+    curve: a label for the collective, series and placement.
+    message_size: a label such as "64 MiB", ordered by size.
+    time_spread: the range of the time between launches, as a fraction of its median.
+    launch_bound: whether the CPU's launch overhead limited any launch at this size.
+    """
+    rows = as_launches(launches).query("bytes > 0")
+    placements = rows.groupby(["series", "collective"])["in_place"]
     if rows["series"].nunique() > 1:
-        return count(rows["series"].nunique(), "run")
-    ranks = listing(rows["group_size"].dropna().unique())
-    return figures.shorten(rows["series"].iloc[0], 80) + (f", {ranks} ranks" if ranks else "")
-
-
-def _against_size(launches: pd.DataFrame, column: str, title: str, unit: str) -> Figure | None:
-    rows = launches[(launches["bytes"] > 0) & launches[column].notna()]
-    if rows.empty:
-        return None
-    several = rows["series"].nunique() > 1
-    if several:  # one placement each, or the lines could not be told apart
-        rows = pd.concat(curve.rows for curve in curves_of(rows)).assign(line=lambda r: r["series"])
+        rows = rows[~rows["in_place"] | placements.transform("all")]
+        line = _series_lines(rows)
+        curve = pd.Series(map(curve_name, rows["collective"], rows["series"]), rows.index)
     else:
-        rows = rows.assign(line=rows["in_place"].map({False: "out of place", True: "in place"}))
-    title += f": {_what(rows)}" + ("" if rows["complete"].all() else " (some incomplete)")
-    if rows["launch"].nunique() > 1:
-        title += f". Median and range of {rows['launch'].nunique()} launches"
-    collectives = list(rows.groupby("collective", sort=False))
-    with figures.panels(len(collectives), title, sharey=True) as (figure, panels):
-        legend = Legend(figure)
-        for line in () if several else sorted(rows["line"].unique(), reverse=True):
-            legend.style(line)
-        for axes, (collective, own) in zip(panels, collectives, strict=True):
-            _draw_lines(axes, own, column, legend)
-            figures.log_x(axes, rows["bytes"], format_size, 4 if collectives[1:] else 12)
-            axes.set_title(figures.shorten(collective, 30))
-            axes.set(xlabel="message size", ylabel=unit if axes.get_yticklabels() else "")
-        limits = [limit for axes in panels for limit in axes.get_xlim()]
-        for axes in panels:  # not shared, which would take the ticks off the upper rows
-            axes.set_xlim(min(limits), max(limits))
-        if column == "time_us":
-            figures.log_y(panels, lambda us: re.sub(r"\.0+ ", " ", format_time(us)))
-        else:
-            panels[0].set_ylim(0, rows[column].max() * 1.08 or 1)
-        legend.draw()
-    return figure
+        line = rows["in_place"].map({False: "out of place", True: "in place"}).astype("string")
+        curve = rows["collective"] + (", " + line).where(placements.transform("nunique") > 1, "")
+    cases = rows.groupby(["series", "collective", "in_place", "bytes"])
+    low, middle, high = map(cases["time_us"].transform, ("min", "median", "max"))
+    sizes = rows["bytes"].map(_size_label)
+    return rows.assign(
+        line=_short_labels(line, 70),
+        curve=_short_labels(curve, 50),
+        message_size=pd.Categorical(sizes, sizes.iloc[rows["bytes"].argsort()].unique(), True),
+        time_spread=((high - low) / middle).where(cases["launch"].transform("nunique") > 1),
+        launch_bound=cases["launch_bound"].transform("any"),
+    )
 
 
-def _draw_lines(axes: Axes, rows: pd.DataFrame, column: str, legend: Legend) -> None:
-    lines = list(rows["line"].unique())
-    if len(lines) > _MOST_LINES:
-        style = legend.style("median and range of all", color="0.35")
-        figures.band(axes, rows, "bytes", column, **style)
-        ends = rows.sort_values("bytes").groupby("line")["busbw_gb_s"].last()
-        lines = list(ends.nsmallest(3).index)
-    for line in lines:
-        own, style = rows[rows["line"] == line], legend.style(line)
-        figures.band(axes, own, "bytes", column, **style)
-        points = own.groupby("bytes").agg({column: "median", "launch_bound": "any"})
-        if len(bound := points[points["launch_bound"]]):
-            legend.style("bound by launch cost", color="0.35", marker="o", **_HOLLOW)
-            axes.plot(bound.index, bound[column], **(style | _HOLLOW))
+def _series_lines(rows: pd.DataFrame) -> pd.Series:
+    curves = rows.sort_values("bytes").groupby(["collective", "series"])
+    ends = curves["busbw_gb_s"].last().groupby("collective")
+    named = (ends.transform("size") <= _MAX_LINES) | (ends.rank("first") <= _SLOWEST_LINES)
+    is_named = rows.join(named.rename("named"), on=["collective", "series"])["named"]
+    return rows["series"].where(is_named, _OTHERS)
 
 
-def plot_spread(launches: pd.DataFrame) -> Figure | Note:
-    """How far the launches are apart at each size."""
-    curves = [curve for curve in curves_of(launches) if curve.rows["launch"].nunique() > 1]
-    several = len({curve.series for curve in curves}) > 1
-    spreads = {}
-    for curve in curves[:_MOST_ROWS]:
-        times = curve.rows.groupby("bytes")["time_us"].agg(["min", "max", "median", "size"])
-        spread = (100 * (times["max"] - times["min"]) / times["median"])[times["size"] > 1]
-        name = f"{curve.collective} in {curve.series}" if several else curve.collective
-        # Chunked sizes fall a few bytes short of the round ones, and belong in their column.
-        spreads[name] = spread.groupby(spread.index.map(_rounded)).max()
-    grid = pd.DataFrame(spreads).sort_index().T
-    if not grid.notna().any(axis=None):
-        return Note("No size was launched twice here, so there is no spread to show.")
-    title = f"Spread over launches, slowest less fastest in % of the median: {_what(launches)}"
-    with figures.panels(1, title) as (figure, (axes,)):
-        figure.set_figheight(1.5 + 0.28 * len(grid))
-        sns.heatmap(
-            grid.rename(columns=format_size, index=lambda name: figures.shorten(name, 44)),
-            ax=axes,
-            cmap="Oranges",
-            vmin=0,
-            vmax=50,
-            annot=grid.shape[1] <= 36,
-            fmt=".0f",
-            annot_kws={"size": 8},
-            linewidths=0.5,
-            yticklabels=True,
-            cbar_kws={"label": "%", "extend": "max", "pad": 0.01},
-        )
-        axes.grid(False)
-        axes.set(xlabel="message size", ylabel="")
-        axes.tick_params(axis="y", rotation=0)
-        axes.tick_params(axis="x", rotation=0 if grid.shape[1] < 13 else 45)
-    return figure
+def _short_labels(names: pd.Series, length: int) -> pd.Categorical:
+    """Shorten long names, and number those that would become equal."""
+    labels: dict[str, str] = {}
+    for number, name in enumerate(names.unique(), 1):
+        label = shorten(name, length)
+        labels[name] = f"{label} ({number})" if label in labels.values() else label
+    return pd.Categorical(names.map(labels), list(labels.values()))
 
 
-def _rounded(size: int) -> int:
+def _size_label(size: int) -> str:
+    """A size that was rounded down to fit the ranks gets the label of its power of two."""
     power = 1 << size.bit_length()
-    return power if size > 0.98 * power else size
+    return format_size(power if size > 0.98 * power else size)
+
+
+def describe(launches: pd.DataFrame) -> str:
+    """Describe a table for the title of a plot, such as "Gloo on CPU, 2 ranks, 3 launches"."""
+    rows = as_launches(launches)
+    names, gpus = rows["series"].unique(), rows["gpu"].unique()
+    sizes = rows["group_size"].dropna().unique()
+    source = shorten(names[0], 80) if len(names) == 1 else count(len(names), "run")
+    parts = [
+        source,
+        listing((shorten(gpu, 40) for gpu in gpus if gpu not in source), 3),
+        count(sizes[0], "rank") if len(sizes) == 1 and rows["group_size"].notna().all() else "",
+        count(n, "launch") if len(names) == 1 and (n := rows["launch"].nunique()) > 1 else "",
+    ]
+    return ", ".join(filter(None, parts)) + ("" if rows["complete"].all() else " (some incomplete)")

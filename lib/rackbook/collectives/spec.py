@@ -1,19 +1,19 @@
-"""What to measure."""
+"""The parameters of a sweep of collectives."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from rackbook.errors import UsageError
 from rackbook.inputs.nccl_conventions import COLLECTIVES, DTYPES, actual_bytes
-from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.units import format_size, parse_gbit_s
 from rackbook.inputs.values import Files, Size, between, choose, split
 
 MAX_SIZES = 1_000
 MAX_BYTES = 1 << 50
 
-# torch.distributed takes one tensor for the first three, and two apart for the others. A copy
-# around the call would give the other placement, and a time that is not the collective's.
+# torch.distributed has only one placement for these. Imitating the other one takes a copy, which
+# would be included in the time.
 _ONLY_IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _ONLY_OUT_OF_PLACE = ("alltoall", "sendrecv")
 
@@ -22,54 +22,77 @@ def _collectives(value: Any) -> tuple[str, ...]:
     spellings = {name: (name,) for name in COLLECTIVES} | {"all": COLLECTIVES}
     typed = [str(item).removesuffix("_perf") for item in split(value)]
     if not typed:
-        raise UsageError(f"name at least one of {', '.join(COLLECTIVES)}.")
+        raise UsageError(f"choose at least one of {', '.join(COLLECTIVES)}.")
     return tuple(dict.fromkeys(name for word in typed for name in choose(word, spellings)))
 
 
 def _dtype(value: Any) -> str:
-    spellings = {theirs: ours for ours, (theirs, _) in DTYPES.items()}
+    spellings = {nccl_name: name for name, (nccl_name, _) in DTYPES.items()}
     spellings |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
     return choose(str(value).removeprefix("torch."), {name: name for name in DTYPES} | spellings)
 
 
+@documented
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Collectives over a range of sizes. The notebook's parameters cell explains each field."""
+    """Which collectives to measure and at which message sizes, or which logs to read instead."""
 
-    collectives: Annotated[tuple[str, ...], _collectives] = COLLECTIVES
-    min_bytes: Size = 1 << 10
-    max_bytes: Size = 8 << 20
-    factor: Annotated[int, between(2, 1 << 20)] = 2
-    sizes: tuple[Size, ...] | None = None
-    dtype: Annotated[str, _dtype] = "float32"
-    reduction: Literal["sum", "prod", "min", "max", "avg"] = "sum"
-    warmup: Annotated[int, between(0, 100_000)] = 2
-    iterations: Annotated[int, between(1, 100_000)] = 10
-    placement: Literal["auto", "in_place", "out_of_place", "both"] = "auto"
-    cuda_graph: bool = False
-    groups: Literal["all", "node", "rail"] = "all"
-    engine: Literal["torch", "nccl-tests"] = "torch"
-    nccl_tests: str | None = None
-    mpi: str = "pmix"
-    link_gbit_s: Annotated[float, parse_gbit_s] | None = None
-    logs: Files | None = None
+    collectives: Annotated[tuple[str, ...], _collectives] = parameter(
+        "all", "Or a list, such as all_reduce,all_gather,reduce_scatter,alltoall."
+    )
+    min_bytes: Size = parameter("1K", "Smallest message size. 1K is 1,024 bytes, as in nccl-tests.")
+    max_bytes: Size = parameter("16M", "Largest message size.")
+    factor: Annotated[int, between(2, 1 << 20)] = parameter(2, "Ratio between consecutive sizes.")
+    sizes: tuple[Size, ...] | None = parameter(
+        None, "A list of sizes, such as 1M,25M, to measure instead of the range."
+    )
+    dtype: Annotated[str, _dtype] = parameter(
+        "float32", "Or float16, bfloat16, float64, int8, uint8, int32 or int64."
+    )
+    reduction: Literal["sum", "prod", "min", "max", "avg"] = parameter(
+        "sum", "Or prod, min, max or avg."
+    )
+    warmup: Annotated[int, between(0, 100_000)] = parameter(2, "Untimed calls per size.")
+    iterations: Annotated[int, between(1, 100_000)] = parameter(10, "Timed calls per size.")
+    placement: Literal["auto", "in_place", "out_of_place", "both"] = parameter(
+        "auto", "in_place, out_of_place or both. auto prefers out_of_place."
+    )
+    cuda_graph: bool = parameter(
+        False, "Replay the calls as a CUDA graph, to remove the CPU's launch overhead."
+    )
+    groups: Literal["all", "node", "rail"] = parameter(
+        "all", "Or node (one group per node), or rail (one group per local rank)."
+    )
+    engine: Literal["torch", "nccl-tests"] = parameter(
+        "torch", "Or nccl-tests, to run NVIDIA's binaries."
+    )
+    nccl_tests: str | None = parameter(None, "Folder that contains the nccl-tests binaries.")
+    mpi: str = parameter("pmix", "How to start the binaries: a value for srun --mpi, or mpirun.")
+    link_gbit_s: Annotated[float, parse_gbit_s] | None = parameter(
+        None, "Total link rate per node, in Gbit/s. Default: detected when measuring."
+    )
+    logs: Files | None = parameter(
+        None, "nccl-tests output to read instead of measuring: files, folders or globs."
+    )
 
     def __post_init__(self) -> None:
         convert_fields(self)
         if not self.sizes and self.min_bytes > self.max_bytes:
             raise FieldError(
                 "max_bytes",
-                f"{format_size(self.max_bytes)} is below min_bytes, which is "
-                f"{format_size(self.min_bytes)}. Set both.",
+                f"{format_size(self.max_bytes)} is below min_bytes "
+                f"({format_size(self.min_bytes)}). Raise max_bytes or lower min_bytes.",
             )
         if len(self.asked_sizes()) > MAX_SIZES or max(self.asked_sizes()) > MAX_BYTES:
-            raise FieldError("sizes", f"the limit is {MAX_SIZES:,} sizes, of up to 1,024 TiB.")
+            raise FieldError("sizes", f"the limit is {MAX_SIZES:,} sizes, each up to 1,024 TiB.")
         if self.reduction == "avg" and "int" in self.dtype:
             raise FieldError("reduction", f"avg needs a floating-point dtype, not {self.dtype}.")
         if self.engine == "nccl-tests" and not (self.nccl_tests or self.logs):
-            raise FieldError("engine", "say where its binaries are: -p nccl_tests=FOLDER.")
+            text = "to use nccl-tests, specify where its binaries are with `-p nccl_tests=FOLDER`."
+            raise FieldError("engine", text)
 
     def asked_sizes(self) -> list[int]:
+        """The requested message sizes in bytes, before rounding."""
         if self.sizes:
             return sorted(set(self.sizes))
         sizes = [self.min_bytes]
@@ -78,7 +101,7 @@ class Sweep:
         return sizes
 
     def sizes_of(self, collective: str, ranks: int) -> list[int]:
-        """The distinct sizes after rounding. The first may be 0."""
+        """The distinct sizes after rounding as nccl-tests does. The first may be 0."""
         item = DTYPES[self.dtype][1]
         return sorted({actual_bytes(collective, size, ranks, item) for size in self.asked_sizes()})
 

@@ -1,4 +1,4 @@
-"""Measuring with NVIDIA's own nccl-tests binaries, under srun or mpirun."""
+"""Measuring with NVIDIA's nccl-tests binaries, under srun or mpirun."""
 
 import os
 import time
@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from rackbook.collectives.identify import group_size, runs_in
-from rackbook.collectives.imported import rows_of
-from rackbook.collectives.log_findings import run_findings
-from rackbook.collectives.logs import Log, Parser, parse_file
+from rackbook.collectives.findings.logs import run_findings
+from rackbook.collectives.readers.identification import group_size, runs_in
+from rackbook.collectives.readers.logs import rows_of
+from rackbook.collectives.readers.parser import Log, Parser, parse_file
 from rackbook.collectives.spec import Sweep
 from rackbook.errors import Error, UsageError
 from rackbook.inputs.nccl_conventions import DTYPES
@@ -26,7 +26,7 @@ from rackbook.run import Run
 
 
 def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFrame, list[Finding]]:
-    """Run each binary once a launch. The raw output stays in the run's logs."""
+    """Run each binary once per launch. Its raw output is kept in the run's `logs` folder."""
     folder = Folder(run.folder)
     launch_of: dict[Path, int] = {}
     with run.measuring() as progress:
@@ -43,7 +43,7 @@ def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFram
             progress.update(f"{collective}_perf", done / len(steps))
             try:
                 binaries.run(collective, low, high, log)
-            except UsageError:  # its figures are plausible nonsense
+            except UsageError:  # the results look plausible but are wrong
                 del launch_of[log]
                 raise
 
@@ -55,7 +55,7 @@ def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFram
         return rows_of([]), []
     devices = runs[0].section.devices.items()
     run.environment["ranks"] = [
-        {"rank": rank, "host": it.host, "cpus": None, "gpu": {"index": it.place, "name": it.name}}
+        {"rank": rank, "host": it.host, "cpus": None, "gpu": {"index": it.address, "name": it.name}}
         for rank, it in devices
     ]
     rows = rows_of(runs)
@@ -80,13 +80,13 @@ def arguments(sweep: Sweep, low: int, high: int) -> list[str]:
         "-d": DTYPES[sweep.dtype][0],
         "-o": sweep.reduction,
         "-c": 1,
-        "-a": 3,  # the slowest rank's time, as with torch; its own default is the mean
+        "-a": 3,  # the slowest rank's time, as with torch. The default is the mean.
     } | ({"-G": 1} if sweep.cuda_graph else {})
     return [str(word) for option in options.items() for word in option]
 
 
 def split_variables(groups: str, per_node: int) -> dict[str, str]:
-    """nccl-tests puts a rank in the group `rank & mask`. Newer builds also divide."""
+    """nccl-tests puts a rank in the group `rank & mask`. Newer builds also have MOD and DIV."""
     if per_node & (per_node - 1) and groups != "all":
         return {"NCCL_TESTS_SPLIT": f"{'MOD' if groups == 'rail' else 'DIV'} {per_node}"}
     masks = {"all": 0, "rail": per_node - 1, "node": 0x7FFFFFFF & ~(per_node - 1)}
@@ -97,12 +97,12 @@ class Binaries:
     def __init__(self, sweep: Sweep, cluster: Cluster, folder: Folder, env: Mapping[str, str]):
         self._sweep, self._cluster, self._folder = sweep, cluster, folder
         self._hosts = cluster.launcher.hosts
-        # The binaries need no torch, so GPUs that the probe could not use may be fine for them.
+        # The binaries do not need torch, so they may work on GPUs that the probe could not use.
         counts = [len(cluster.nodes[0]["gpus"]), cluster.launcher.gpus_asked]
         gpus = next(filter(None, counts), cluster.nodes[0]["gpus_on_bus"])
         self._per_node = cluster.job.ranks_per_node or gpus
         if not self._per_node:
-            raise UsageError("nccl-tests needs GPUs, and none was found. Ask for --gpus-per-node.")
+            raise UsageError("nccl-tests needs GPUs, but none was found. Set --gpus-per-node.")
         self._ranks = self._per_node * len(self._hosts)
         self._variables = {
             **{name: value for name, value in os.environ.items() if name.startswith("OMPI_")},
@@ -116,7 +116,7 @@ class Binaries:
         if path := next(filter(Path.is_file, found), None):
             return str(path)
         if self._cluster.site.container or self._cluster.site.prefix:
-            return str(folder / names[1])  # inside an image, where we cannot look
+            return str(folder / names[1])  # a path inside a container cannot be checked
         raise UsageError(f"{folder} has no {names[1]}. Set nccl_tests to the build folder.")
 
     def run(self, collective: str, low: int, high: int, log: Path) -> None:
@@ -143,33 +143,33 @@ class Binaries:
             or section.average is None
             or (process.returncode and not section.out_of_bounds)
         ):
-            said = (section and section.error) or processes.last_line(log)
+            cause = (section and section.error) or processes.last_line(log)
             ending = processes.describe_exit(process.returncode)
-            raise Error(f"{collective}_perf {ending} before it was done: {said}. Its log: {log}")
+            raise Error(f"{collective}_perf {ending} before it finished: {cause}. Log: {log}")
 
     def _check_ranks(self, log: Log, binary: str) -> None:
-        """Once its table starts, the header must list every rank, in the groups asked for."""
+        """Check that the header lists every rank, in groups of the requested size."""
         sizes = {"all": self._ranks, "node": self._per_node, "rail": len(self._hosts)}
         for section in (section for section in log.sections if section.columns):
             if len(section.devices) == 1 < self._ranks:
                 raise UsageError(
-                    f"{binary} ran as {self._ranks} separate one-rank tests: it was built without "
-                    f"MPI, or mpi={self._sweep.mpi} does not suit it. Rebuild it with MPI=1, "
-                    f"or try mpi=mpirun. Its log: {log.path}"
+                    f"{binary} ran as {self._ranks} separate one-rank tests. Either it was built "
+                    f"without MPI, or it does not support mpi={self._sweep.mpi}. Rebuild it with "
+                    f"MPI=1, or try `-p mpi=mpirun`. Log: {log.path}"
                 )
             found, wanted = group_size(section) or 0, sizes[self._sweep.groups]
             if (len(section.devices), found) != (self._ranks, wanted):
                 raise UsageError(
                     f"{binary} reports {count(len(section.devices), 'rank')} in groups of {found}, "
-                    f"not {self._ranks} in groups of {wanted}. Use a newer build. "
-                    f"Its log: {log.path}"
+                    f"but {self._ranks} in groups of {wanted} were requested. Use a newer build. "
+                    f"Log: {log.path}"
                 )
 
 
 def _output(
     process: processes.Process, parser: Parser, timeout: float, log: Path
 ) -> Iterator[list[str]]:
-    """Its lines, until it exits or is silent for too long. Start-up lasts until the table."""
+    """Yield batches of lines until the process exits. `timeout` applies once the table starts."""
     deadline = time.monotonic() + max(START_UP_S, timeout)
     for batch in processes.output(process):
         if batch:
@@ -177,4 +177,4 @@ def _output(
             if any(section.columns for section in parser.sections):
                 deadline = time.monotonic() + timeout
         elif time.monotonic() > deadline and process.poll() is None:
-            raise Error(f"nccl-tests hung. If it is merely slow, raise `timeout`. Its log: {log}")
+            raise Error(f"nccl-tests hung. If it is only slow, raise `timeout`. Log: {log}")

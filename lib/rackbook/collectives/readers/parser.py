@@ -1,7 +1,7 @@
-"""Parsing the output of nccl-tests and rccl-tests, as it looks after a real job.
+"""A parser for the output of nccl-tests and rccl-tests, as real jobs write it.
 
 Any line may have a prefix, so patterns are searched for and never anchored. NCCL and libfabric
-write into the middle of rows, so a row is gathered from pieces.
+write messages into the middle of rows, so a row is assembled from pieces.
 """
 
 import re
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from rackbook.collectives.transport import Transport
+from rackbook.collectives.readers.transport import Transport
 from rackbook.inputs import files
 
 _LONGEST_LINE = 1 << 16
@@ -19,9 +19,9 @@ _ROW = re.compile(rf"(?<![\d.])(\d{{1,16}})\s+(\d{{1,16}})\s+({_DTYPE})(?!\w)")
 _REDOP = re.compile(r"sum|prod|max|min|avg|mulsum|none")
 _NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?|-?inf|-?nan"
 _CELL = re.compile(rf"-1|N/A|{_NUMBER}")
-# A root or a count of wrong values, with someone's message glued on. Neither starts with 0.
-_GLUED = re.compile(rf"-1|N/A|0e\+00|0|{_NUMBER}")
-_PIECE = re.compile(rf"\d\s+(?:{_DTYPE})|\s\d+\.\d+\s+\d+\.\d+\s")
+# A root or a count of wrong values, directly followed by a message. Neither has leading zeros.
+_CELL_BEFORE_MESSAGE = re.compile(rf"-1|N/A|0e\+00|0|{_NUMBER}")
+_ROW_FRAGMENT = re.compile(rf"\d\s+(?:{_DTYPE})|\s\d+\.\d+\s+\d+\.\d+\s")
 _NCCL_HOST = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\]$")
 _TAG = re.compile(r"\[\d+,\d+\]<stdout>:")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
@@ -42,7 +42,7 @@ _CRASH = re.compile(
     r"(?:srun|slurmstepd): error|Segmentation fault|Bus error|exited on signal|CANCELLED AT"
     r"|Test failure|Caught signal|error while loading shared libraries"
 )
-# Slurm calls these errors, and a job lives through them.
+# Slurm prints these as errors, but the job continues.
 _HARMLESS = re.compile(r"going to /tmp instead|TMPDIR|pseudo-terminal|ioctl\(TIOC|error: WARNING")
 
 
@@ -59,7 +59,7 @@ class Row:
 class Device:
     group: int
     host: str
-    place: str  # its index and bus id
+    address: str  # index and PCI bus id
     name: str
 
 
@@ -70,21 +70,21 @@ class Section:
     binary: str | None = None
     has_start: bool = False
     devices: dict[int, Device] = field(default_factory=dict)
-    columns: list[str] | None = None  # those after `type`
+    columns: list[str] | None = None  # the column names after `type`
     only_in_place: bool = False
     rows: list[Row] = field(default_factory=list)
-    size_limit: int | None = None  # where it lowered its largest size to fit in memory
-    mixed: bool = False  # it holds the lines of several runs that went on at once
+    size_limit: int | None = None  # set if the largest size was reduced to fit in memory
+    mixed: bool = False  # the lines of several concurrent runs are interleaved
     out_of_bounds: int = 0
-    average: float | None = None  # its footer
+    average: float | None = None  # the average bus bandwidth in the footer
     error: str | None = None
-    warning: str | None = None  # NCCL's last
+    warning: str | None = None  # the last NCCL WARN line
     transport: Transport = field(default_factory=Transport)
     prefix_words: int = 0  # on the line that began the last row
 
     @property
     def width(self) -> int:
-        """The cells of one placement: 4, or more with per-iteration statistics."""
+        """The number of cells per placement: 4, or more with per-iteration statistics."""
         times = [at for at, name in enumerate(self.columns or []) if name.endswith("time")]
         return times[1] - times[0] if times[1:] else 4
 
@@ -97,27 +97,28 @@ class Section:
             return row.cells[:1] == ["-1"] or len(row.cells) % 4 == 1
         return "root" in self.columns
 
-    def halves(self, row: Row) -> dict[bool, list[str]]:
-        """Time, algbw, busbw and errors, by `in_place`, where all four were printed."""
+    def results(self, row: Row) -> dict[bool, list[str]]:
+        """Map `in_place` to the time, algbw, busbw and errors, if all four were printed."""
         cells = row.cells[self.has_root(row) :]
         parts = [cells[:4], cells[self.width : self.width + 4]]
-        places = [True] if self.only_in_place else [False, True]
+        placements = [True] if self.only_in_place else [False, True]
         return {
             in_place: part
-            for in_place, part in zip(places, parts, strict=False)
+            for in_place, part in zip(placements, parts, strict=False)
             if len(part) == 4 and not {"N/A", "-1"} & set(part[:3])
         }
 
     def extend_row(self, words: list[str]) -> None:
-        """Give the last row the cells that `words` start with."""
+        """Append the cells at the start of `words` to the last row."""
         row, root = self.rows[-1], "root" in (self.columns or [])
-        for word in (word.removesuffix("*") for word in words):  # old versions star a large error
+        for word in (word.removesuffix("*") for word in words):  # old versions mark large errors
             if _CELL.fullmatch(word):
                 row.cells.append(word)
                 continue
             at = len(row.cells) - root
-            # The binary pauses only after the root and after a placement's last cell.
-            if (at < 0 or at % self.width == self.width - 1) and (match := _GLUED.match(word)):
+            # Messages can appear only after the root and after the last cell of a placement.
+            is_boundary = at < 0 or at % self.width == self.width - 1
+            if is_boundary and (match := _CELL_BEFORE_MESSAGE.match(word)):
                 row.cells.append(match[0])
             return
 
@@ -127,7 +128,7 @@ class Log:
     path: Path
     sections: list[Section]
     damage: str | None = None  # why the file could not be read to its end
-    crash: str | None = None  # the first line that tells of a process's death
+    crash: str | None = None  # the first line that reports a crash
 
 
 def parse_file(path: Path) -> Log:
@@ -143,32 +144,33 @@ def parse_file(path: Path) -> Log:
 class Parser:
     def __init__(self) -> None:
         self.sections: list[Section] = []
-        self._latest = Section()  # at first, one that is not listed until it has something
-        # Runs that went on at once are told apart by the prefix of their first line.
+        self._latest = Section()  # added to `sections` when its first line is read
+        # Concurrent runs are distinguished by the prefix of their first line.
         self._by_prefix: dict[str, Section] = {}
         self._hosts: set[str] = set()
         self.crash: str | None = None
 
     def feed(self, lines: Iterable[str]) -> None:
-        whole, usual = "", 0  # the start of the last INFO line that began a line, and its words
+        clean_head, clean_words = "", 0  # of the last INFO message that was on its own line
         for line in lines:
             head, info, message = line.partition(" NCCL INFO ")
             if not info:
                 self._read(line)
                 continue
-            self._latest.transport.hear(message)
+            self._latest.transport.read_line(message)
             words = len(head.split())
-            if words > usual + 1 and _PIECE.search(head):  # the count spares millions a search
-                self._read(self._without_host(head, whole))
+            # Counting the words first avoids a search on millions of lines.
+            if words > clean_words + 1 and _ROW_FRAGMENT.search(head):
+                self._read(self._without_host(head, clean_head))
             else:
-                whole, usual = head, words
+                clean_head, clean_words = head, words
 
-    def _without_host(self, head: str, whole: str) -> str:
-        """What came before NCCL's `host:pid:tid [gpu]`, where the host may start with digits."""
+    def _without_host(self, head: str, clean_head: str) -> str:
+        """Remove NCCL's trailing `host:pid:tid [gpu]`. The host name may start with digits."""
         if not (match := _NCCL_HOST.search(head[-300:])):
             return head
         head = head[: len(head) - len(match[0])] + match[1]
-        for host in (*_NCCL_HOST.findall(whole[-300:]), *sorted(self._hosts, key=len)[::-1]):
+        for host in (*_NCCL_HOST.findall(clean_head[-300:]), *sorted(self._hosts, key=len)[::-1]):
             if head.endswith(host):
                 return head.removesuffix(host)
         return head
@@ -246,10 +248,10 @@ class Parser:
         return self._by_prefix.get(prefix.strip(), self._latest)
 
     def _before_rows(self, prefix: str) -> Section:
-        """The run that a heading belongs to. After rows, it begins a table that was pasted."""
+        """Return the run of a header line. A header after rows starts a new, pasted table."""
         section = self._section(prefix)
         if section.rows and section.average is None and section.has_start and not section.devices:
-            section.mixed = True  # those rows were another run's
+            section.mixed = True  # those rows belong to another run
         if section.average is not None or (section.rows and not section.mixed):
             return self._begin(prefix)
         return section
@@ -260,10 +262,10 @@ class Parser:
         if words and (redop := _REDOP.match(words[0])):
             row.redop, words = redop[0], words[1:] if redop[0] == words[0] else []
         if not self.sections and not (words[3:] and all(map(_CELL.fullmatch, words[:4]))):
-            return  # with no heading above it, only a whole row shows that this is such a log
+            return  # without a header, only a complete row identifies nccl-tests output
         section = self._section(prefix)
         if section.average is not None:
-            # A table that goes on after its footer had a second writer, if one began before it.
+            # Rows after the footer come from a concurrent run, if one started before this run.
             section.mixed |= len(self.sections) > 1 and self.sections[-2].is_empty
             section = section if section.mixed else self._begin(prefix)
         section.rows.append(row)

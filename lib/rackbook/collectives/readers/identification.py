@@ -1,50 +1,47 @@
-"""Which collective a run in a log is. Logs have said so only since mid-2025."""
+"""Identifying the collective of a logged run. Logs name it only since mid-2025."""
 
-import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from rackbook.collectives.logs import Log, Section
+from rackbook.collectives.analysis.tables import UNKNOWN, file_labels
+from rackbook.collectives.readers.parser import Log, Section
 from rackbook.inputs.nccl_conventions import COLLECTIVES, REDUCING, ROOTED, bus_factor
-from rackbook.prose import squash
+from rackbook.prose import listing, squash
 
 _UNCHECKED_IN_PLACE = {"alltoall", "sendrecv"}
 
 
-UNKNOWN = "unknown"
-
-
 @dataclass
 class LoggedRun:
-    """A section of a log, and what we make of it."""
+    """A section of a log, with the collective that it measured."""
 
     log: Log
-    label: str  # the shortest name that tells its file from the others
+    label: str  # a short, unique name of the file
     index: int
     section: Section
     collective: str
-    basis: str  # `named`, `inferred`, or for an unknown one its candidates
+    basis: str  # "named", "inferred", or the candidates if the collective is unknown
 
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(device.host for device in self.section.devices.values()))
 
+    @property
+    def gpu(self) -> str:
+        return listing(sorted({device.name for device in self.section.devices.values()}))
+
 
 def runs_in(logs: Sequence[Log], hint: str | None = None) -> list[LoggedRun]:
-    folders = [str(log.path.absolute().parent) for log in logs]
-    repeated = {name for name, n in Counter(log.path.name for log in logs).items() if n > 1}
-    runs = []
-    for log in logs:
-        label = log.path.name
-        if label in repeated:
-            label = os.path.relpath(log.path, os.path.commonpath(folders))
-        for index, section in enumerate(log.sections):
-            runs.append(LoggedRun(log, label, index, section, *_identify(section, log.path, hint)))
-    return runs
+    """List the runs of all logs. `hint` decides between collectives that fit a table equally."""
+    labels = file_labels([log.path for log in logs])
+    return [
+        LoggedRun(log, label, index, section, *_identify(section, log.path, hint))
+        for log, label in zip(logs, labels, strict=True)
+        for index, section in enumerate(log.sections)
+    ]
 
 
 def _identify(section: Section, path: Path, hint: str | None) -> tuple[str, str]:
@@ -65,21 +62,21 @@ def named(section: Section) -> str | None:
 
 
 def group_size(section: Section) -> int | None:
-    """The ranks of the communicator whose figures are printed: the first one's, if known."""
+    """The size of the first communicator, whose results are the ones printed. None if unknown."""
     groups = [device.group for device in section.devices.values()]
-    if not groups or max(section.devices) >= len(groups):  # lines were left out of the list
+    if not groups or max(section.devices) >= len(groups):  # the list of ranks has gaps
         return None
     size, name = groups.count(groups[0]), named(section)
-    if name in COLLECTIVES and any(map(section.halves, section.rows)):
+    if name in COLLECTIVES and any(map(section.results, section.rows)):
         low, high = _ratio(section)
         fits = low * 0.998 <= bus_factor(name, size) <= high * 1.002 or (size == 1 and low <= 0)
-        return size if fits else None  # where it does not, the list's end was cut off
+        return size if fits else None  # otherwise the list of ranks is truncated
     return size
 
 
 def candidates(section: Section) -> list[str]:
     """The collectives that could have printed this table."""
-    rows = [row for row in section.rows if section.halves(row)]
+    rows = [row for row in section.rows if section.results(row)]
     if not rows:
         return list(COLLECTIVES)
     row, possible = rows[-1], set(COLLECTIVES)
@@ -90,7 +87,7 @@ def candidates(section: Section) -> list[str]:
     possible &= (set(REDUCING) if reduces else possible - set(REDUCING)) | {"sendrecv"}
     if not row.redop and section.columns is not None and not rooted:
         possible.discard("all_gather" if "redop" in section.columns else "alltoall")
-    checked = {in_place: cells[3] != "N/A" for in_place, cells in section.halves(row).items()}
+    checked = {in_place: cells[3] != "N/A" for in_place, cells in section.results(row).items()}
     if checked.get(False) and True in checked:
         possible &= possible - _UNCHECKED_IN_PLACE if checked[True] else _UNCHECKED_IN_PLACE
     low, high = _ratio(section)
@@ -105,16 +102,18 @@ def candidates(section: Section) -> list[str]:
 
 
 def _ratio(section: Section) -> tuple[float, float]:
-    """Bounds on busbw over algbw, given how the figures were rounded."""
-    halves = [
-        (row, list(map(float, h[:3]))) for row in section.rows for h in section.halves(row).values()
+    """Lower and upper bounds of busbw / algbw, allowing for the rounding in the log."""
+    results = [
+        (row, list(map(float, cells[:3])))
+        for row in section.rows
+        for cells in section.results(row).values()
     ]
-    _, algbw, busbw = max((figures for _, figures in halves), key=lambda figures: figures[1])
+    _, algbw, busbw = max((values for _, values in results), key=lambda values: values[1])
     if algbw >= 1:
         error = 0.005 if max(algbw, busbw) < 1000 else 0.05
         return (busbw - error) / (algbw + error), (busbw + error) / (algbw - error)
     # Slow rows print as 0.00, but the footer has six digits and the times four.
-    rates = [row.bytes / figures[0] / 1e3 for row, figures in halves if figures[0] > 0]
+    rates = [row.bytes / values[0] / 1e3 for row, values in results if values[0] > 0]
     if section.average and any(rates):
         ratio = section.average / fmean(rates)
         return ratio * 0.99, ratio * 1.01
@@ -122,7 +121,7 @@ def _ratio(section: Section) -> tuple[float, float]:
 
 
 def in_file_name(name: str) -> set[str]:
-    """The collectives that a name spells. `all_reduce` does not spell `reduce`."""
+    """The collectives that a file name contains. `all_reduce` does not count as `reduce`."""
     text, found = squash(name).replace("all2all", "alltoall"), set()
     for collective in sorted(COLLECTIVES, key=lambda name: -len(squash(name))):
         if squash(collective) in text:

@@ -1,4 +1,4 @@
-"""The transport that NCCL really used, from its INFO lines."""
+"""The transport that NCCL used, according to its INFO lines, and findings about it."""
 
 import re
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ _SOCKET_PROVIDERS = {"tcp", "sockets", "udp"}
 
 @dataclass
 class Transport:
-    networks: set[str] = field(default_factory=set)  # chosen at start-up, used or not
+    networks: set[str] = field(default_factory=set)  # selected at start-up, but perhaps not used
     providers: set[str] = field(default_factory=set)  # libfabric's
-    paths: set[str] = field(default_factory=set)  # that channels were opened on
+    paths: set[str] = field(default_factory=set)  # on which channels were opened
     gpu_direct: bool = False
     saw_rdma: bool = False
 
-    def hear(self, message: str) -> None:
-        """Take in one line. This is called for millions of them, hence the plain tests first."""
+    def read_line(self, message: str) -> None:
+        """Read one line. Substring tests come first because a log can have millions of lines."""
         if " via " in message:
             if match := _PATH.search(message):
                 self.paths.add(match[1])
@@ -37,37 +37,37 @@ class Transport:
     def findings(
         self, where: str, nodes: int | None, *, rdma: bool = False, nvlink: bool = False
     ) -> Iterator[Finding]:
-        """`rdma` and `nvlink` say that the nodes are known to have them."""
+        """`where` starts each sentence. `rdma` and `nvlink` say that the nodes have such links."""
         opened = {path.removeprefix("NET/") for path in self.paths if path.startswith("NET/")}
         inside = sorted(path for path in self.paths if not path.startswith("NET/"))
         if nvlink and "SHM" in inside:
-            text = f"{where}NCCL went through host memory between GPUs that have NVLink."
+            text = f"{where}NCCL sent data through host memory, although the GPUs have NVLink."
             yield Finding("warning", "transport-detour", f"{text} Check NCCL_P2P_DISABLE.")
-        # One node needs no network, nor do nodes that share NVLink, whatever NCCL chose.
+        # A single node, or nodes joined by NVLink, do not use the network that NCCL selected.
         used = opened or (set() if nodes == 1 or "P2P/MNNVL" in inside else self.networks)
         if not used:
             if inside or self.networks:
-                way = f": its channels went through {listing(inside)}" if inside else ""
-                yield Finding("info", "transport", f"{where}NCCL needed no network{way}.")
+                way = f" It used {listing(inside)}." if inside else ""
+                yield Finding("info", "transport", f"{where}NCCL needed no network.{way}")
             return
         name = listing(sorted(used)) + "".join(f" ({name})" for name in sorted(self.providers))
         if "Socket" not in used and not self.providers & _SOCKET_PROVIDERS:
             if opened and not self.gpu_direct:
-                text = f"{where}NCCL used {name} without GPUDirect RDMA, so through host memory."
-                remedy = "Check nvidia-peermem and NCCL_NET_GDR_LEVEL."
-                yield Finding("warning", "transport-detour", f"{text} {remedy}")
+                text = f"{where}NCCL used {name} without GPUDirect RDMA, so data passed through "
+                text += "host memory. Check nvidia-peermem and NCCL_NET_GDR_LEVEL."
+                yield Finding("warning", "transport-detour", text)
             else:
-                direct = ", with GPUDirect RDMA" if opened else ""
+                direct = " with GPUDirect RDMA" if opened else ""
                 yield Finding("info", "transport", f"{where}NCCL used {name}{direct}.")
             return
         has_rdma = rdma or self.saw_rdma or len(used) > 1
         if has_rdma:
             verdict = "although the nodes have RDMA ports"
         else:
-            verdict = "and no RDMA port was seen. If the nodes have any, they are unused"
+            verdict = "and no RDMA port was found. If the nodes have RDMA ports, they are unused"
         yield Finding(
             "problem" if has_rdma else "warning",
             "transport-sockets",
             f"{where}NCCL used TCP sockets ({name}), {verdict}. Check the network plugin, "
-            "NCCL_NET, NCCL_IB_DISABLE, NCCL_IB_HCA, and that a container sees /dev/infiniband.",
+            "NCCL_NET, NCCL_IB_DISABLE, NCCL_IB_HCA, and that containers can see /dev/infiniband.",
         )

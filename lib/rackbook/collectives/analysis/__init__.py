@@ -1,0 +1,1 @@
+"""Tables and statistics of bandwidth by message size."""
