@@ -1,10 +1,10 @@
-"""The serving notebook beside aiperf, on one real server.
+"""Compare the results of the serving notebook and aiperf on one real server.
 
     python benchmarks/serving_agreement.py PATH/TO/aiperf [ROUNDS] [USERS] [URL]
 
 The server is SmolLM2-135M-Instruct under `transformers serve` on the CPU, or else that model at
-the URL. It has the last core to itself, so that neither client takes its time. A shared machine
-drifts by more than the tools differ, so each round gives a ratio, and the rounds an interval.
+the URL. The server has the last core to itself, so neither client slows it down. A shared machine
+drifts by more than the tools differ, so the result is a ratio per round, with a 95% interval.
 """
 
 import os
@@ -16,8 +16,8 @@ from statistics import median
 
 from measuring import cost, interleaved
 from rackbook import stats
-from rackbook.serving import small_model
-from serving_client import figures_in, ours, theirs
+from rackbook.serving.measuring import small_model
+from serving_client import ours, results_in, theirs
 
 INPUT, OUTPUT = 32, 16
 
@@ -38,7 +38,7 @@ def main(aiperf, rounds=10, users=1, url=None):
         def once(build, *first):
             out = tempfile.mkdtemp(dir=folder)
             cost(build(*first, url, out, users, requests, INPUT, OUTPUT))
-            return figures_in(out)
+            return results_in(out)
 
         tools = {
             "rackbook": lambda: once(ours),

@@ -1,9 +1,9 @@
-"""The serving notebook beside aiperf, on a mock of known timing at concurrency 128.
+"""Compare the overhead of the serving notebook and aiperf, on a mock server at concurrency 128.
 
     python benchmarks/serving_client.py PATH/TO/aiperf [ROUNDS]
 
-Both are whole commands. CPU is that of all their processes while the middle 60% of the tokens
-flow, so that start-up does not count. Memory is the peak of their proportional set sizes.
+Both run as complete commands. CPU time covers all of their processes during the middle 60% of the
+tokens, which excludes start-up. Memory is the peak sum of their proportional set sizes.
 """
 
 import json
@@ -20,7 +20,7 @@ import psutil
 
 import rackbook
 from measuring import RACKBOOK, ROOT, interleaved
-from rackbook.serving import small_model
+from rackbook.serving.measuring import small_model
 
 USERS, REQUESTS, INPUT, OUTPUT = 128, 768, 128, 150
 TTFT_MS, ITL_MS = 50, 10
@@ -41,8 +41,8 @@ def theirs(aiperf, model, url, out, users, requests, input_tokens, output_tokens
     return [aiperf, "profile", *flags, *(f"--{name}={value}" for name, value in options.items())]
 
 
-def figures_in(out):
-    """Median TTFT, median ITL and tokens a second, as the tool that wrote `out` reports them."""
+def results_in(out):
+    """Median TTFT, median ITL and tokens per second, as the tool that wrote `out` reports them."""
     if (export := Path(out, "profile_export_aiperf.json")).exists():
         result = json.loads(export.read_text())
         times = [result[name]["p50"] for name in ("time_to_first_token", "inter_token_latency")]
@@ -52,7 +52,7 @@ def figures_in(out):
 
 
 def watch(command, url):
-    """Run a command against the mock, and give its CPU a token and its memory."""
+    """Run a command against the mock, and return its CPU time per token and its memory."""
 
     def served():
         with urllib.request.urlopen(f"{url}/v1/models") as response:
@@ -92,7 +92,7 @@ def main(aiperf, rounds=3):
         def once(build, *first):
             with tempfile.TemporaryDirectory() as out:
                 costs = watch(build(*first, url, out, USERS, REQUESTS, INPUT, OUTPUT), url)
-                return (*costs, *figures_in(out))
+                return (*costs, *results_in(out))
 
         try:
             tools = {"rackbook": lambda: once(ours), "aiperf": lambda: once(theirs, aiperf, "mock")}
@@ -102,7 +102,7 @@ def main(aiperf, rounds=3):
     middle = {name: list(map(median, zip(*rows, strict=True))) for name, rows in results.items()}
     for name, (cpu_us, whole_mb, _, ttft_ms, itl_ms, _) in middle.items():
         print(
-            f"{name}: {cpu_us:.0f} µs of CPU a token, {whole_mb:.0f} MB, "
+            f"{name}: {cpu_us:.0f} µs of CPU per token, {whole_mb:.0f} MB, "
             f"TTFT {ttft_ms - TTFT_MS:+.1f} ms, ITL {itl_ms / ITL_MS - 1:+.2%}"
         )
     (cpu_us, whole_mb, sender_mb, *_), (their_us, their_mb, *_) = middle.values()

@@ -1,9 +1,9 @@
 #!/bin/bash
-# One replica of a model server on each node, behind nginx, measured by the serving notebook.
-# With rackbook's environment active, and nginx and curl on the first node:
+# Start one replica of a model server per node, behind nginx, and run the serving notebook on them.
+# Activate rackbook's environment first. The first node needs nginx and curl.
 #   sbatch examples/serving.sbatch 'vllm serve MODEL -tp 8 --host 0.0.0.0 --port $PORT' --preset full
 # The first argument is the server's command. It must listen on $PORT, and answer /health when it
-# is ready. The rest goes to `rackbook run serving`.
+# is ready. The other arguments are passed to `rackbook run serving`.
 #SBATCH --job-name=serving
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
@@ -19,7 +19,7 @@ export PORT=${PORT:-$((20000 + SLURM_JOB_ID % 5000))}
 front=127.0.0.1:$((PORT + 1))
 deadline=$((SECONDS + ${START_SECONDS:-1800}))
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-# Those asked for, since --exclusive grants all of a node's. To count others, add -p gpus=N.
+# Count the requested GPUs, because --exclusive allocates all of them. Override with -p gpus=N.
 per_node=${SLURM_GPUS_PER_NODE:-0}
 gpus=$((${#nodes[@]} * ${per_node##*:}))
 PATH=$PATH:/usr/sbin
@@ -30,18 +30,18 @@ logs=outputs/job-$SLURM_JOB_ID-servers
 mkdir -p "$logs"
 
 stop() {
-    # The notebook first, so that it does not count a dying server's answers.
+    # Stop the notebook first, so that it does not measure a server that is shutting down.
     for pid in ${notebook:-} ${proxy:-} ${replicas:-}; do
         kill "$pid" 2>/dev/null && wait "$pid" || true
     done
 }
 trap stop EXIT
 
-# wait_for ADDRESS PID: until the address is healthy, as long as the process lives.
+# wait_for ADDRESS PID: wait until the address is healthy. Fail if the process exits first.
 wait_for() {
     until curl --silent --fail --noproxy '*' --max-time 5 --output /dev/null "http://$1/health"; do
         if ! kill -0 "$2" 2>/dev/null || ((SECONDS > deadline)); then
-            echo "$1 did not become healthy. The ends of the logs in $logs:" >&2
+            echo "$1 did not become healthy. The last lines of the logs in $logs:" >&2
             tail --lines=5 "$logs"/*.log >&2
             exit 1
         fi
@@ -66,7 +66,7 @@ http {
     $(printf '%s_temp_path temp; ' client_body proxy fastcgi uwsgi scgi)
     upstream replicas {
         least_conn;
-        zone replicas 1m;  # or each worker would count only its own connections
+        zone replicas 1m;  # otherwise each worker would count only its own connections
         $(printf "server %s:$PORT max_fails=0; " "${nodes[@]}")
     }
     server {

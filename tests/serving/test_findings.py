@@ -1,12 +1,28 @@
-"""From points to verdicts, on figures that are made up so that the answer is known."""
+"""The findings, the answer and the plots, on synthetic results for which the outcome is known."""
 
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbook.serving import Sweep, explain, metrics, plot_load, plot_pareto, points, summarize
-from rackbook.serving.frontier import SPEED, frontier
+import rackbook
+from rackbook.errors import UsageError
+from rackbook.report.display import Note
+from rackbook.serving import (
+    Sweep,
+    answer,
+    explain,
+    failures,
+    highlights,
+    metrics,
+    plot_load,
+    plot_pareto,
+    summarize,
+    workload,
+)
+from rackbook.serving.analysis import points
+from rackbook.serving.analysis.frontier import SPEED, frontier
+from serving.measuring import numbers
 
 
 def launches(*rows, **common):
@@ -29,11 +45,11 @@ def launches(*rows, **common):
 
 def found(table):
     measured = points.Measurement(table, points.request_table([]), [])
-    return [(finding.code, finding.text) for finding in explain(measured, Sweep())]
+    return {finding.code: finding for finding in explain(measured, Sweep())}
 
 
 def codes(table):
-    return {code for code, _ in found(table)}
+    return set(found(table))
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5)), min_size=1))
@@ -47,12 +63,12 @@ def test_the_frontier_is_each_unbeaten_point_once_even_where_two_are_equal(pairs
 
 def test_the_knee_and_the_highest_load_within_the_limits_are_named():
     rows = [("a", 1, 100, 10), ("a", 8, 770, 11), ("a", 64, 800, 80), ("a", 256, 790, 320)]
-    texts = dict(found(launches(*rows)))
-    assert "knee at concurrency 8, with 770 tokens/s" in texts["knee"]
-    assert "up to concurrency 64, where it serves 800 tokens/s" in texts["meets-limits"]
-    assert "has not levelled off" in dict(found(launches(*rows[:2])))["no-knee"]
-    failed = dict(found(launches(*rows[:2], ("a", 64, 9, 9, {"errors": 90}))))
-    assert "higher loads" not in failed["no-knee"]
+    knee, meets = map(found(launches(*rows)).get, ("knee", "meets-limits"))
+    assert (knee.subjects, numbers(knee.text)) == (["a", "8"], [8, 770, 770, 90.9, 4])
+    assert (meets.subjects, numbers(meets.text)[-4:]) == (["a", "64"], [64, 800, 800, 12.5])
+    assert "higher loads" in found(launches(*rows[:2]))["no-knee"].text
+    failed = found(launches(*rows[:2], ("a", 64, 9, 9, {"errors": 90})))
+    assert "higher loads" not in failed["no-knee"].text
 
 
 @pytest.mark.parametrize(
@@ -66,13 +82,16 @@ def test_without_a_p90_the_limits_are_judged_only_where_the_others_settle_it(p50
 def test_each_deployment_wins_where_it_serves_more_for_each_gpu():
     dense = [("dense", 1, 50, 20), ("dense", 64, 1000, 100)]
     quick = [("quick", 1, 400, 10, {"gpus": 4}), ("quick", 64, 2000, 50, {"gpus": 4})]
-    verdicts = [text for code, text in found(launches(*dense, *quick)) if code in ("wins", "level")]
-    assert verdicts[0].startswith("From 10.0 to")
-    assert "dense wins" in verdicts[0]
-    assert "to 100 tokens/s a user, quick wins" in verdicts[-1]
-    texts = dict(found(launches(*dense, *quick)))
-    assert "dense serves the most: 1,000 tokens/s a GPU" in texts["best-within-limits"]
-    assert "few-launches" in texts
+    table = launches(*dense, *quick)
+    slowest, *_, fastest = (it for it in explain(table) if it.code in ("wins", "level"))
+    assert (slowest.subjects, numbers(slowest.text)[0]) == (["dense"], 10)
+    assert (fastest.subjects, numbers(fastest.text)[1]) == (["quick"], 100)
+    best = found(table)["best-within-limits"]
+    assert (best.subjects, numbers(best.text)) == (["dense"], [1000, 64, 500])
+    assert "few-launches" in codes(table)
+    assert numbers(answer(table)) == [1000, 10, 64]
+    assert "dense" in answer(table)
+    assert "quick" not in answer(table)
 
 
 def test_nobody_wins_by_noise_even_where_the_frontier_is_steep():
@@ -91,10 +110,10 @@ def test_a_lead_must_be_wider_than_the_spread_between_launches():
         ]
 
     assert "wins" in codes(launches(*rows(0.99, 1, 1.01)))
-    assert codes(launches(*rows(0.8, 1, 1.2))) & {"wins", "level", "unstable"} == {
-        "level",
-        "unstable",
-    }
+    noisy = launches(*rows(0.8, 1, 1.2))
+    for table in (noisy, summarize(noisy)):
+        assert codes(table) & {"wins", "level", "unstable"} == {"level", "unstable"}
+        assert "tied with a" in answer(table)
 
 
 @pytest.mark.parametrize(
@@ -137,25 +156,25 @@ def test_a_workload_that_is_not_the_one_asked_for_is_named(columns, code):
 
 def test_small_bursts_as_of_speculative_decoding_keep_their_place_in_the_verdicts():
     table = launches(("a", 8, 100, 10), ("b", 8, 900, 1, {"buffered_share": 1, "bursts": 40}))
-    assert "b wins" in dict(found(table))["wins"]
+    assert found(table)["wins"].subjects == ["b"]
 
 
 def test_a_queue_that_grows_behind_long_answers_is_seen_and_proves_no_limit():
-    def figures(growth_ms):
+    def statistics(growth_ms):
         rows = [
             {"request": n, "start_s": n, "end_s": n + 9, "ttft_ms": 50 + growth_ms * n}
             | {"latency_ms": 5000 + growth_ms * n, "output_tokens": 100, "launch": 0}
             for n in range(12)
         ]
-        return points.figures(points.request_table(rows).assign(counted_by="usage"))
+        return points.statistics(points.request_table(rows).assign(counted_by="usage"))
 
-    assert figures(2)["queueing"] == 0
-    growing = {name: figures(150)[name] for name in ("slowdown", "queueing")}
+    assert statistics(2)["queueing"] == 0
+    growing = {name: statistics(150)[name] for name in ("slowdown", "queueing")}
     assert growing == pytest.approx({"slowdown": 6500 / 5150, "queueing": 0.15})
     rows = [("a", 1, 100, 10, {"rate": 1}), ("a", 2, 200, 10, {"rate": 2} | growing)]
-    texts = dict(found(launches(*rows)))
-    assert "up to 1, where" in texts["meets-limits"]
-    assert "higher loads" not in texts["no-knee"]
+    findings = found(launches(*rows))
+    assert findings["meets-limits"].subjects == ["a", "1"]
+    assert "higher loads" not in findings["no-knee"].text
 
 
 @pytest.mark.parametrize(
@@ -175,7 +194,7 @@ def test_the_limits_are_held_against_the_requests_of_every_launch(others, code):
 
 def test_one_curve_of_two_workloads_is_named():
     rows = [("a", 1, 100, 10, {"input_tokens": 8000}), ("a", 64, 900, 10, {"input_tokens": 128})]
-    assert "128 to 8,000 input tokens" in dict(found(launches(*rows)))["unlike-workloads"]
+    assert numbers(found(launches(*rows))["unlike-workloads"].text) == [128, 8000]
 
 
 def test_goodput_counts_only_requests_that_kept_both_limits():
@@ -204,13 +223,73 @@ def test_the_pareto_plot_marks_each_load_and_uses_gpus_only_where_all_are_known(
     rows = [("$a$", 1, 100, 10), ("$a$", 8, 600, 20), ("b", 4, 900, 30, {"gpus": 2})]
     (axes,) = plot_pareto(launches(*rows), Sweep()).axes
     assert {label.get_text(): label.xy[1] for label in axes.texts} == {"1": 100, "8": 600, "4": 450}
-    assert axes.get_ylabel() == "output tokens/s a GPU"
+    assert axes.get_ylabel() == "output tokens/s per GPU"
     (axes,) = plot_pareto(launches(*rows, ("c", 1, 9, 9, {"gpus": None})), Sweep()).axes
     assert axes.get_ylabel() == "output tokens/s"
 
 
 def test_points_that_lack_figures_are_still_drawn_or_explained():
     failed = launches(("a", 1, 0, None, {"errors": 100, "requests_per_s": 0}))
-    assert "No point" in plot_pareto(failed, Sweep()).text
-    assert "No point" in plot_load(failed, Sweep()).text
-    assert plot_load(launches(("a", 1, None, None)), Sweep()).png()
+    assert isinstance(plot_pareto(failed, Sweep()), Note)
+    assert isinstance(plot_load(failed, Sweep()), Note)
+    assert plot_load(launches(("a", 1, None, None)), Sweep()).axes
+
+
+def test_the_summary_marks_the_frontier_of_each_deployments_valid_loads():
+    rows = [("a", 1, 100, 10), ("a", 8, 800, 20), ("a", 64, 700, 90), ("b", 1, 5, 99)]
+    table = launches(*rows, ("a", 128, 9000, 5, {"complete": False}))
+    assert summarize(table)["on_frontier"].tolist() == [True, True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("columns", "opening", "values"),
+    [
+        ({}, "The highest", [800, 50, 8]),
+        ({"itl_ms_p90": 300}, "The highest", [100, 100, 1]),
+        ({"client_cpu": 1}, "The highest", [100, 100, 1, 1, 2]),
+        ({"errors": 90}, "Most requests", [8, 100, 100, 1]),
+    ],
+)
+def test_the_answer_has_the_best_valid_load_and_leads_with_a_problem(columns, opening, values):
+    sentence = answer(launches(("a", 1, 100, 10), ("a", 8, 800, 20, columns)))
+    assert (sentence.startswith(opening), numbers(sentence)) == (True, values)
+
+
+@pytest.mark.parametrize(
+    "columns", [{"itl_ms_p90": 300}, {"itl_ms_p90": None}, {"complete": False}]
+)
+def test_the_answer_says_first_that_no_load_is_good(columns):
+    assert answer(launches(("a", 1, 100, 10, columns))).startswith("No load")
+
+
+@pytest.mark.slow
+def test_saved_tables_can_be_explained_and_plotted():
+    rows = [("a", 1, 100, 10), ("a", 8, 800, 20), ("b", 8, 500, 30)]
+    table = launches(*((*row, {"launch": n}) for row in rows for n in range(3)))
+    run = rackbook.start("serving")
+    run.save("launches", table)
+    run.save("summary", summarize(table))
+    run.finish()
+    for saved in rackbook.load(run.folder).tables.values():
+        assert (explain(saved), answer(saved)) == (explain(table), answer(table))
+        assert plot_pareto(saved).axes and plot_load(saved).axes
+        assert len(highlights(saved).frame) == len(workload(saved).frame) == 3
+
+
+def test_a_table_is_explained_with_the_limits_that_it_was_judged_by():
+    table = launches(("a", 1, 100, 10))
+    assert explain(table, Sweep(max_itl_ms=1)) == explain(table)
+    released = table.drop(columns=["max_ttft_ms", "max_itl_ms", "users"])
+    assert explain(released, Sweep()) == explain(table)
+    with pytest.raises(UsageError, match="Sweep"):
+        explain(released)
+
+
+def test_the_wrong_table_is_a_usage_error():
+    summary = summarize(launches(("a", 1, 100, 10)))
+    for function in (explain, answer, summarize, metrics, plot_pareto, plot_load, highlights):
+        with pytest.raises(UsageError):
+            function(points.request_table([]))
+    for function in (metrics, failures):
+        with pytest.raises(UsageError):
+            function(summary)

@@ -5,7 +5,7 @@ import urllib.request
 
 import pytest
 
-from rackbook.serving import small_model
+from rackbook.serving.measuring import small_model
 
 torch = pytest.importorskip("torch")
 pytestmark = [

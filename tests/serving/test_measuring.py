@@ -1,6 +1,6 @@
 """Real client processes against a server of known timing, and each way that such a client errs.
 
-A busy machine only ever makes things later, so times are held against their lower bounds.
+A busy machine only ever makes things later, so times are compared with their lower bounds.
 """
 
 import json
@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import rackbook
-from rackbook.serving.points import request_table
-from rackbook.serving.worker import arrivals
-from serving.measuring import outcome
+from rackbook.serving.analysis.points import request_table
+from rackbook.serving.worker.__main__ import arrivals
+from serving.measuring import numbers, outcome
 from serving.mock_server import DONE, Mock, chunk, event, reply, streamed
 from support import running
 
@@ -76,8 +76,7 @@ def test_without_usage_a_count_is_known_only_where_the_answer_was_cut_at_its_len
         found = outcome(url=f"full={full.url},early={early.url}")
     assert found.summary["output_tokens"].tolist() == pytest.approx([8, np.nan], nan_ok=True)
     assert found.summary.iloc[1][["output_tokens_per_s", "itl_ms_p50", "good_share"]].isna().all()
-    assert found.findings["tokens-unknown"].startswith("early:")
-    assert found.findings["no-usage"].startswith("full:")
+    assert (found.subjects["tokens-unknown"], found.subjects["no-usage"]) == (["early"], ["full"])
 
 
 def test_without_usage_an_answer_cut_at_the_servers_own_limit_is_not_taken_for_whole():
@@ -103,8 +102,9 @@ def test_a_tokenizer_counts_in_place_of_usage_and_never_in_a_client_process(tmp_
     assert not any("tokenizers" in path for path in loaded)
 
 
-def test_a_client_process_runs_where_torch_and_pandas_are_absent():
-    absent = "import sys; sys.modules.update(dict.fromkeys(['torch', 'pandas', 'numpy']))"
+def test_a_client_process_imports_no_heavy_library():
+    heavy = ["torch", "pandas", "numpy", "scipy", "matplotlib", "seaborn", "xopen", "chardet"]
+    absent = f"import sys; sys.modules.update(dict.fromkeys({heavy}))"
     code = f"{absent}; import runpy; runpy.run_module('rackbook.serving.worker', None, '__main__')"
     with Mock() as mock:
         task = {"endpoint": {"name": "", "base": mock.url, "api": "chat"}, "timeout": 60}
@@ -148,7 +148,8 @@ def test_failed_requests_are_counted_by_kind_and_never_as_throughput():
     point = found.summary.iloc[0]
     assert (point["requests"], point["errors"], point["meets_limits"]) == (14, 6, False)
     assert point["output_tokens_per_s"] == pytest.approx(8 * 8 / found.requests["end_s"].max())
-    assert "6 of 14 requests failed at concurrency 1 (1 error-event," in found.findings["errors"]
+    assert numbers(found.findings["errors"].removeprefix(point["deployment"]))[:3] == [6, 14, 1]
+    assert all(f"1 {kind}" in found.findings["errors"] for kind in kinds)
 
 
 def test_a_sweep_stops_at_a_point_where_most_fail_and_keeps_the_lighter_ones():
@@ -163,7 +164,7 @@ def test_a_sweep_stops_at_a_point_where_most_fail_and_keeps_the_lighter_ones():
         0,
         "failed",
     ]
-    assert "no memory), so the sweep stopped there" in found.findings["most-failed"]
+    assert "no memory" in found.findings["most-failed"]
 
 
 def test_a_server_that_hangs_costs_one_timeout_and_not_one_a_request():
@@ -209,7 +210,7 @@ def test_arrivals_are_poisson_at_the_rate_asked_for():
 
 
 def test_a_buffering_proxy_a_prefix_cache_and_short_answers_are_each_named(monkeypatch):
-    monkeypatch.setattr("rackbook.serving.points._LAG_MS", np.inf)  # a stall would be named first
+    monkeypatch.setattr("rackbook.serving.analysis.points._LAG_MS", np.inf)  # ignore stalls
     with (
         Mock(ttft_s=0.5, buffered=True) as a,
         Mock(cached_share=0.8) as b,
@@ -218,11 +219,13 @@ def test_a_buffering_proxy_a_prefix_cache_and_short_answers_are_each_named(monke
         found = outcome(url=f"proxy={a.url},cache={b.url},short={c.url}", input_tokens=100)
     assert found.launches["buffered_share"][0] == 1
     assert found.summary.iloc[0][["tokens_per_s_per_user", "goodput_tokens_per_s"]].isna().all()
-    assert "proxy: tokens came in bursts" in found.findings["buffered-stream"]
-    assert found.findings["prefix-cache"].startswith("cache: up to 80%")
-    assert (
-        "short: answers were short at concurrency 2: 3.00 tokens" in found.findings["short-outputs"]
+    assert "proxy" in found.subjects["buffered-stream"]
+    assert (found.subjects["prefix-cache"], found.subjects["short-outputs"]) == (
+        ["cache"],
+        ["short"],
     )
+    assert numbers(found.findings["prefix-cache"]) == [80, 2]
+    assert numbers(found.findings["short-outputs"]) == [2, 3, 8]
 
 
 def test_the_users_prompts_are_sent_with_their_own_lengths(tmp_path):
@@ -243,7 +246,7 @@ def test_what_was_measured_before_a_client_is_killed_is_kept():
     with Mock(ttft_s=0.05, fault=kill) as mock:
         found = outcome(url=mock.url, concurrency="1,2", requests=20)
     result = rackbook.load(found.folder)
-    assert (result.status, result.error) == ("failed", "a client process was killed (signal 9).")
+    assert (result.status, numbers(result.error)) == ("failed", [signal.SIGKILL])
     assert found.launches["complete"][0]
     assert not found.launches["complete"][1:].any()
     assert len(result.tables["requests"]) >= 20

@@ -94,6 +94,10 @@ def test_plain_papermill_takes_the_same_text(tmp_path, spawn):
     assert set(result.tables["metrics"]["launch"]) == {0, 1, 2}
     assert mock.seen[-1].body.keys() & {"top_k", "ignore_eos"} == {"top_k"}
     assert "hush" not in everything_in(tmp_path / "outputs")
+    cells = json.loads((tmp_path / "out.ipynb").read_text())["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert not any("hush-hush" in json.dumps(output) for output in outputs)
+    assert result.answer
 
 
 def test_the_full_preset_is_the_dynamo_guides_workload():

@@ -1,6 +1,7 @@
 """What is settled before a sweep: the address, the model, the key and the fields."""
 
 import json
+import re
 import shutil
 import socket
 import ssl
@@ -11,12 +12,17 @@ from urllib.parse import quote
 import pytest
 
 import rackbook
-from rackbook.serving import Sweep, small_model
-from rackbook.serving.endpoint import locate, parse_urls
+from rackbook.serving import Sweep
+from rackbook.serving.measuring import small_model
+from rackbook.serving.worker.endpoint import locate, parse_urls
 from rackbook.suite import settings
 from serving.measuring import outcome
 from serving.mock_server import Mock, reply
 from support import everything_in, need
+
+
+def named_fields(found):
+    return set(re.findall(r"\w+_\w+", found.findings["fields-refused"]))
 
 
 @pytest.fixture
@@ -28,7 +34,7 @@ def closed_url():
 
 
 def test_an_unreachable_url_is_explained(closed_url):
-    with pytest.raises(rackbook.Error, match=r"cannot be reached \(Connection refused\)"):
+    with pytest.raises(rackbook.Error, match="Connection refused"):
         outcome(url=closed_url)
 
 
@@ -38,10 +44,10 @@ def test_an_unreachable_url_is_explained(closed_url):
         (
             reply(404, {"error": "unknown"}),
             {"model": "mok"},
-            "no model 'mok' .* Did you mean 'mock'",
+            "'mok' .*'mock'",
         ),
-        (reply(401, {"error": "who?"}), {}, "wants an API key .* as OPENAI_API_KEY"),
-        (reply(400, {"detail": "too long"}), {}, r"rejects the request \(HTTP 400: too long\)"),
+        (reply(401, {"error": "who?"}), {}, "HTTP 401.*OPENAI_API_KEY"),
+        (reply(400, {"detail": "too long"}), {}, "HTTP 400: too long"),
         (reply(200, {"choices": []}), {}, "does not stream"),
     ],
     ids=["model", "key", "length", "stream"],
@@ -55,9 +61,9 @@ def test_a_refusal_is_explained_before_the_sweep(answer, parameters, words, monk
 
 def test_of_several_models_one_must_be_named_and_an_unlisted_one_is_doubted():
     with Mock(models=("a", "b")) as mock:
-        with pytest.raises(rackbook.Error, match=r"serves a and b\. Name one"):
+        with pytest.raises(rackbook.Error, match=r"a and b.*-p model="):
             outcome(url=mock.url)
-        assert "lists only a and b" in outcome(url=mock.url, model="c").findings["model-not-listed"]
+        assert "a and b" in outcome(url=mock.url, model="c").findings["model-not-listed"]
 
 
 @pytest.mark.parametrize("refused", [["min_tokens", "ignore_eos"], ["stream_options"]])
@@ -74,7 +80,7 @@ def test_only_the_fields_that_a_server_refuses_are_left_out(refused):
         "stream_options",
     } - set(refused)
     assert (sent["temperature"], sent["reasoning_effort"]) == (0, "none")
-    assert f"refuses {' and '.join(refused)}, so" in found.findings["fields-refused"]
+    assert named_fields(found) == set(refused)
     assert found.summary["errors"].item() == 0
 
 
@@ -92,8 +98,8 @@ def test_secrets_reach_the_server_and_nothing_else_even_when_it_echoes_them(stat
         url = mock.url + "/sk-hush-hush-6/${THIRD_NAME}?token=hush4"
         headers = "X-Pass-Word: ${OTHER_NAME}, X-Plain: hush3-and-more"
         try:
-            said = outcome(url=url, api_key_env="PLAIN_NAME", headers=headers).findings
-            said = said["most-failed"]
+            found = outcome(url=url, api_key_env="PLAIN_NAME", headers=headers)
+            said = found.findings["most-failed"] + found.launches.to_csv() + found.requests.to_csv()
         except rackbook.Error as error:
             said = str(error)
     sent = mock.seen[-1]
@@ -104,7 +110,7 @@ def test_secrets_reach_the_server_and_nothing_else_even_when_it_echoes_them(stat
         "hush3-and-more",
     ]
     assert "token=[hidden]" in said
-    assert ("refused the key" in said) == (status == 401)
+    assert ("PLAIN_NAME" in said) == (status == 401)
     assert "hush" not in said + everything_in(Path("outputs"))
 
 
@@ -150,25 +156,33 @@ def test_a_url_may_be_the_root_the_api_or_the_route(typed, url):
 @pytest.mark.parametrize(
     ("field", "value", "words"),
     [
-        ("url", "ftp://a.test?token=hush", "write it like"),
-        ("url", "http://a.test:hush", "write it like"),
+        ("url", "ftp://a.test?token=hush", "http://HOST:8000"),
+        ("url", "http://a.test:hush", "http://HOST:8000"),
         ("url", "a.test,a.test", "given twice"),
-        ("headers", "Bearer hush", "write them like"),
-        ("headers", {"X-A": "hush\r\nX-B: 1"}, "each on one line"),
+        ("headers", "Bearer hush", "X-Team: search"),
+        ("headers", {"X-A": "hush\r\nX-B: 1"}, "X-Team: search"),
         ("api_key_env", "sk-hush", "no such variable"),
-        ("concurrency", "0", "out of range"),
+        ("concurrency", "0", "65,536"),
         ("concurrency", "", "1 to 100 values"),
-        ("rate", "1e9", "the limit is"),
-        ("shared_prefix", "50", "not a share"),
-        ("gpus", "8,16", "which deployment"),
-        ("body", "stream=false", "sets 'stream' itself"),
-        ("prompts", "absent.jsonl", "cannot read"),
+        ("rate", "1e9", "1,000,000"),
+        ("shared_prefix", "50", "50"),
+        ("gpus", "8,16", "one=8,other=16"),
+        ("body", "stream=false", "'stream'"),
+        ("prompts", "absent.jsonl", "absent.jsonl"),
     ],
 )
 def test_a_bad_parameter_is_refused_without_repeating_a_secret(field, value, words):
     with pytest.raises(rackbook.Error, match=f"^{field}: .*{words}") as caught:
         Sweep(**{field: value})
     assert "hush" not in str(caught.value)
+
+
+def test_a_displayed_sweep_shows_no_secret():
+    sweep = Sweep(
+        url="me:hush@a.test/v1?key=hush", headers="X-A: hush", body="api_key=hush", gpus=8
+    )
+    assert "hush" not in f"{sweep} {sweep!r}"
+    assert "gpus=8" in repr(sweep)
 
 
 def test_typed_values_mean_the_same_when_they_are_converted_again():
@@ -199,7 +213,7 @@ def test_what_stands_in_quotes_in_a_body_stays_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("parameters", "words"),
-    [({"requests": 1_000_000}, "too much for the small model"), ({"model": "a/b"}, "Give")],
+    [({"requests": 1_000_000}, "40,000,000 tokens"), ({"model": "a/b"}, "`url`")],
 )
 def test_without_a_url_nothing_large_is_begun(parameters, words):
     with pytest.raises(rackbook.Error, match=f"skipped: .*{words}"):
@@ -222,4 +236,4 @@ def test_a_server_that_asks_for_the_new_name_of_max_tokens_gets_it():
     with Mock(fault=fault) as mock:
         found = outcome(url=mock.url, output_tokens=5)
     assert found.summary[["errors", "output_tokens"]].to_numpy().tolist() == [[0, 5]]
-    assert "refuses min_tokens, so" in found.findings["fields-refused"]
+    assert named_fields(found) == {"min_tokens"}

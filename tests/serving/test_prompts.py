@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rackbook
-from rackbook.serving import prompts, small_model
-from rackbook.serving.prompts import WORDS, Prompts
+from rackbook.serving.measuring import small_model
+from rackbook.serving.worker import prompts
+from rackbook.serving.worker.prompts import WORDS, Prompts
 from serving.measuring import need_small_model
 
 
@@ -15,7 +16,7 @@ def test_a_real_tokenizer_finds_the_length_that_was_asked_for():
     need_small_model()
     from huggingface_hub import try_to_load_from_cache
 
-    from rackbook.serving.tokens import load_tokenizer
+    from rackbook.serving.measuring.tokens import load_tokenizer
 
     tokenizer = load_tokenizer(try_to_load_from_cache(small_model.MODEL, "tokenizer.json"))
     assert len(tokenizer.encode(" " + " ".join(WORDS))) == len(set(WORDS)) == 256

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rackbook
-from serving.measuring import outcome, real_data
+from serving.measuring import numbers, outcome, real_data
 from serving.mock_server import Mock
 
 THEIRS = {
@@ -55,8 +55,8 @@ def test_a_folder_of_real_files_becomes_one_curve_a_deployment():
         "guidellm": [1, 2],
         "vllm-bench": [2],
     }
-    assert "gpu-sweep has its knee at concurrency 100" in found.findings["knee"]
-    assert "58.5 tokens on average, where 50 were asked for" in found.findings["long-outputs"]
+    assert found.subjects["knee"][:2] == ["genai-perf/gpu-sweep", "100"]
+    assert numbers(found.findings["long-outputs"]) == [58.5, 50]
     assert {"unlike-workloads", "gpus-unknown", "errors"} <= found.findings.keys()
 
 
@@ -98,7 +98,7 @@ def test_a_tools_own_repeats_are_the_launches_of_one_deployment(pattern):
     assert found.launches.groupby("deployment")["launch"].agg(list).to_dict() == {
         name: [0, 1, 2, 0, 1, 2] for name in ("tp2", "tp4")
     }
-    assert "tp4 wins" in found.findings["wins"]
+    assert found.subjects["wins"] == ["tp4"]
 
 
 def test_a_few_lost_requests_do_not_part_a_file_from_its_sweep():
@@ -190,9 +190,9 @@ def test_damaged_and_foreign_files_are_named_and_the_rest_is_read():
     assert len(found.summary) == 1
     assert "r/cut.json" in found.findings["damaged-result"]
     assert "other.json" in found.findings["not-a-result"]
-    with pytest.raises(rackbook.Error, match=r"nothing to read in r/notes/other\.json"):
+    with pytest.raises(rackbook.Error, match=r"^results: .*r/notes/other\.json"):
         outcome(results="r/notes")
-    with pytest.raises(rackbook.Error, match=r"called 'god'\. Did you mean 'good'"):
+    with pytest.raises(rackbook.Error, match=r"'god'.*'good'"):
         outcome(results="r", gpus="god=8")
 
 

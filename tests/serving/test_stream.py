@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbook.serving.stream import Stream, StreamError, complaint
+from rackbook.serving.worker.stream import Stream, StreamError, error_message
 from serving.measuring import real_data
 from serving.mock_server import DONE, chunk, event
 
@@ -40,7 +40,7 @@ def test_recorded_streams_give_their_text_and_counts_however_they_are_cut(size):
 
 
 def test_recorded_errors_give_their_message():
-    said = [complaint(path.read_bytes()) for path in sorted(real_data().glob("sse/*.json"))]
+    said = [error_message(path.read_bytes()) for path in sorted(real_data().glob("sse/*.json"))]
     assert [text[:20] for text in said] == ["request (1531 tokens", "Unexpected fields in"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rackbook
-from rackbook.serving import small_model
+from rackbook.serving.measuring import small_model
 from serving.measuring import need_small_model
 from support import ROOT, TWO_NODES, need, options, shown
 

@@ -1,4 +1,4 @@
-"""What to measure, and where."""
+"""The parameters of a serving benchmark."""
 
 import json
 import math
@@ -11,21 +11,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from rackbook.errors import UsageError
-from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.units import parse_share
 from rackbook.inputs.values import Files, Unquoted, between, convert, pairs, split
-from rackbook.serving import endpoint, prompts
+from rackbook.record.secrets import HIDDEN
+from rackbook.serving.worker import endpoint, prompts
 
 MAX_POINTS = 100
-MAX_REQUESTS = 1_000_000  # at one point
-ROUND_S = 5  # an open loop has no users to count, so its round is this many seconds of arrivals
+MAX_REQUESTS = 1_000_000  # per load
+ROUND_S = 5  # with `rate`, one round is this many seconds of arrivals
 KEY_VARIABLE = "OPENAI_API_KEY"
 
 _OWN_FIELDS = ("model", "messages", "prompt", "stream")
 
 
 class Load(NamedTuple):
-    """One point of a sweep: so many users in a closed loop, or so many arrivals a second."""
+    """A number of concurrent users (closed loop), or of requests per second (open loop)."""
 
     concurrency: int | None = None
     rate: float | None = None
@@ -37,7 +38,7 @@ class Load(NamedTuple):
 def _positive(value: Any) -> float:
     number: float = convert(value, float)
     if number <= 0:
-        raise UsageError(f"{value!r} is not above zero.")
+        raise UsageError(f"{value!r} must be greater than zero.")
     return number
 
 
@@ -54,7 +55,7 @@ def _gpus(value: Any) -> int | dict[str, int]:
     check = between(1, 100_000)
     if not isinstance(value, Mapping) and not re.search("[={]", str(value)):
         if len(split(value)) > 1:
-            raise UsageError("say which deployment has which, as in one=8,other=16.")
+            raise UsageError("name the deployment of each GPU count, as in one=8,other=16.")
         return check(value)
     named = pairs(value if "{" in str(value) else split(value))
     return {name: check(number) for name, number in named.items()}
@@ -68,12 +69,12 @@ def _body(value: Any) -> dict[str, Any]:
     if own := [name for name in _OWN_FIELDS if name in fields]:
         raise UsageError(f"the client sets {own[0]!r} itself. Leave it out.")
     if fields.get("n", 1) != 1:
-        raise UsageError("n must be 1: several answers in one stream have no inter-token latency.")
+        raise UsageError("n must be 1. Inter-token latency needs one response per stream.")
     return fields
 
 
 def _typed(value: Any) -> Any:
-    """Unquoted text that spells JSON, as that JSON. What came with a type keeps it."""
+    """Parse unquoted text as JSON where possible. Values that already have a type keep it."""
     if isinstance(value, dict):
         return {name: _typed(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -86,7 +87,7 @@ def _typed(value: Any) -> Any:
 
 
 def _prompt_file(value: Any) -> str:
-    prompts.read(Path(value), most=1_000)  # a quick look; the client reads it all
+    prompts.read(Path(value), most=1_000)  # a quick check; the whole file is read later
     return str(value)
 
 
@@ -94,54 +95,90 @@ Tokens = Annotated[int, between(1, 10_000_000)]
 Limit = Annotated[float, _milliseconds]
 
 
+@documented
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Loads on one or more deployments. The notebook's parameters cell explains each field."""
+    """The deployments to measure, their workload, and the latency limits. Pass it to `measure`."""
 
-    url: Annotated[tuple[str, ...], endpoint.parse_urls] | None = None
-    model: str | None = None
-    gpus: Annotated[int | dict[str, int], _gpus] | None = None
-    results: Files | None = None
-    concurrency: tuple[Annotated[int, between(1, 65_536)], ...] = (1, 2, 4)
-    rate: tuple[Annotated[float, _positive], ...] | None = None
-    requests: Annotated[int, between(1, MAX_REQUESTS)] | None = None
-    rounds: Annotated[int, between(1, 10_000)] = 2
-    warmup: Annotated[int, between(0, 1_000)] = 1
-    input_tokens: Tokens = 32
-    output_tokens: Tokens = 8
-    shared_prefix: Annotated[float, _share] = 0
-    prompts: Annotated[str, _prompt_file] | None = None
-    max_ttft_ms: Limit | None = 2000
-    max_itl_ms: Limit | None = 200
-    api: Literal["chat", "completions"] = "chat"
-    ignore_eos: bool = True
-    body: Annotated[dict[str, Any], _body] | None = None
-    headers: Annotated[dict[str, str], endpoint.parse_headers] | None = None
-    api_key_env: str | None = KEY_VARIABLE
-    tokenizer: str | None = None
-    clients: Annotated[int, between(1, 256)] | None = None
+    url: Annotated[tuple[str, ...], endpoint.parse_urls] | None = parameter(
+        None, "http://HOST:8000, or one=URL,other=URL. Default: start a small local model."
+    )
+    model: str | None = parameter(None, "Model name on the server. Default: ask the server.")
+    gpus: Annotated[int | dict[str, int], _gpus] | None = parameter(
+        None, "GPUs per deployment, prefill and decode together: 8, or one=8,other=16."
+    )
+    results: Files | None = parameter(
+        None, "Earlier runs, or files of genai-perf, aiperf, guidellm or vllm bench serve."
+    )
+    concurrency: tuple[Annotated[int, between(1, 65_536)], ...] = parameter(
+        "1,2,4", "Numbers of users. Each user has one request in flight at a time."
+    )
+    rate: tuple[Annotated[float, _positive], ...] | None = parameter(
+        None, "Requests per second (Poisson arrivals), such as 2,4,8. Replaces concurrency."
+    )
+    requests: Annotated[int, between(1, MAX_REQUESTS)] | None = parameter(
+        None, "Requests to measure per load and launch. Default: set by rounds."
+    )
+    rounds: Annotated[int, between(1, 10_000)] = parameter(
+        2, "Rounds to measure. A round is one request per user, or 5 seconds of arrivals."
+    )
+    warmup: Annotated[int, between(0, 1_000)] = parameter(1, "Unmeasured rounds before each load.")
+    input_tokens: Tokens = parameter(32, "Length of a synthetic prompt, without the chat template.")
+    output_tokens: Tokens = parameter(8, "Length of a response.")
+    shared_prefix: Annotated[float, _share] = parameter(
+        0.0, "Fraction of each synthetic prompt that is the same in all prompts."
+    )
+    prompts: Annotated[str, _prompt_file] | None = parameter(
+        None, "JSON Lines file of your own prompts. Default: synthetic prompts."
+    )
+    max_ttft_ms: Limit | None = parameter(2000, "Limit on time to first token. None for no limit.")
+    max_itl_ms: Limit | None = parameter(200, "Limit on inter-token latency. None for no limit.")
+    api: Literal["chat", "completions"] = parameter("chat", "API to call: chat or completions.")
+    ignore_eos: bool = parameter(True, "Force responses to full length, if the server allows it.")
+    body: Annotated[dict[str, Any], _body] | None = parameter(
+        None, 'Extra fields for each request, such as {"temperature": 0}.'
+    )
+    headers: Annotated[dict[str, str], endpoint.parse_headers] | None = parameter(
+        None, "Extra HTTP headers, such as X-Team: search, X-Key: ${MY_KEY}."
+    )
+    api_key_env: str | None = parameter(
+        KEY_VARIABLE, "Environment variable with the API key. The key is never saved."
+    )
+    tokenizer: str | None = parameter(
+        None, "A tokenizer.json or model name, to count tokens if the server does not."
+    )
+    clients: Annotated[int, between(1, 256)] | None = parameter(
+        None, "Client processes. Default: one per 64 users, if there are enough cores."
+    )
 
     def __post_init__(self) -> None:
         convert_fields(self)
         loads = self.loads()
         field = "rate" if self.rate else "concurrency"
         if not 1 <= len(loads) <= MAX_POINTS:
-            raise FieldError(field, f"it takes 1 to {MAX_POINTS} values, such as 1,8,32.")
+            raise FieldError(field, f"give 1 to {MAX_POINTS} values, such as 1,8,32.")
         if max(self.measured(loads[-1]), loads[-1].requests_in(self.warmup)) > MAX_REQUESTS:
-            raise FieldError(field, f"the limit is {MAX_REQUESTS:,} requests at one point.")
+            raise FieldError(field, f"the limit is {MAX_REQUESTS:,} requests per load.")
         if self.prompts and self.shared_prefix:
-            raise FieldError("shared_prefix", "it shapes synthetic prompts, not those of a file.")
-        # The value is not repeated, since it may be the key itself.
+            raise FieldError("shared_prefix", "this needs synthetic prompts. Remove `prompts`.")
+        # The error omits the value, because the user may have pasted the key itself.
         if self.api_key_env not in (None, KEY_VARIABLE, *os.environ):
             raise FieldError(
-                "api_key_env", "no such variable is set. Export the key, and give its name here."
+                "api_key_env",
+                "no such variable is set. Export the key, and give the variable name.",
             )
 
+    def __repr__(self) -> str:
+        """Hide the fields that may hold secrets, because a cell can display a sweep."""
+        hidden = {name: HIDDEN for name in ("url", "headers", "body") if getattr(self, name)}
+        return f"Sweep({', '.join(f'{k}={v!r}' for k, v in (vars(self) | hidden).items())})"
+
     def loads(self) -> list[Load]:
-        """The points, lightest first."""
+        """The loads to measure, lowest first."""
         if self.rate:
             return [Load(rate=rate) for rate in sorted(set(self.rate))]
         return [Load(concurrency=users) for users in sorted(set(self.concurrency))]
 
     def measured(self, load: Load) -> int:
+        """The number of requests to measure at a load, per launch."""
         return self.requests or load.requests_in(self.rounds)

@@ -1,4 +1,4 @@
-"""A real, small model on loopback, for a notebook that was given no URL."""
+"""The small model that the notebook serves on loopback if it is given no URL."""
 
 import http.client
 import math
@@ -27,14 +27,14 @@ _BLOCK = 32  # tokens in a block of the server's cache
 
 
 class UnavailableError(Error):
-    """The model or its server cannot be had here."""
+    """The model or its server is not available on this machine."""
 
 
 def fetch(model: str = MODEL) -> None:
-    """Have the model on disk. Only ours is downloaded: a forgotten url must not fetch 100 GB."""
+    """Ensure the model is on disk. Only MODEL is downloaded, since others may take 100 GB."""
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
         raise UnavailableError(
-            f"the small model's server needs {missing[0]}. Give a url, or install it: "
+            f"the small model's server needs {missing[0]}. Set `url`, or install it: "
             "pip install 'transformers[serving]' requests."
         )
     with warnings.catch_warnings(action="ignore"):  # in a kernel, it asks for ipywidgets
@@ -49,17 +49,17 @@ def fetch(model: str = MODEL) -> None:
         ):
             return
     if model != MODEL:
-        raise UnavailableError(f"{model} is not on this machine. Give the url of its server.")
+        raise UnavailableError(f"{model} is not on this machine. Set `url` to its server.")
     try:
-        # A download retries for minutes where there is no network, so knock once first.
+        # Without a network, a download retries for minutes. Check the connection first.
         hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"), timeout=_HUB_S)
         say(f"Downloading {model} (270 MB)")
         hub.snapshot_download(model, allow_patterns=_FILES)
     except Exception as error:  # the hub's HTTP library, and so its errors, vary with its version
         reason = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
         raise UnavailableError(
-            f"{model} is not in the Hugging Face cache, and cannot be downloaded ({reason}). Give "
-            f"a url, or run `hf download {model}` on a machine that has a network and this cache."
+            f"{model} is not in the Hugging Face cache, and cannot be downloaded ({reason}). Set "
+            f"`url`, or run `hf download {model}` on an online machine that shares this cache."
         ) from None
 
 
@@ -70,12 +70,14 @@ def choose_device(asked: str) -> str:
     if not subprocess.run([sys.executable, "-c", test], capture_output=True).returncode:
         return "cuda"
     if asked == "cuda":
-        raise Error("device=cuda, but no GPU answers here. Check nvidia-smi, or set device=cpu.")
+        raise Error(
+            "`device` is cuda, but no GPU works here. Check nvidia-smi, or use `-p device=cpu`."
+        )
     return "cpu"
 
 
 def command(model: str, device: str, tokens: int) -> list[str]:
-    """`transformers serve`, less its address, with a cache for so many tokens in flight."""
+    """The `transformers serve` command without its address, with a KV cache for `tokens` tokens."""
     blocks = min(1024, max(64, math.ceil(tokens / _BLOCK)))
     return [
         *(sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", model),
@@ -87,9 +89,9 @@ def command(model: str, device: str, tokens: int) -> list[str]:
 
 @contextmanager
 def serving(server: list[str], log: Path, on_wait: Callable[[], object]) -> Iterator[str]:
-    """Run the server until the block ends, and give its URL once it is healthy."""
+    """Run the server until the block ends, and yield its URL once it is healthy."""
     port = probe.free_port()
-    # One core is left for the client, whose clock a busy machine would falsify.
+    # Leave one core for the client. Otherwise its timings would be too high.
     threads = {"OMP_NUM_THREADS": str(min(8, max(1, len(hardware.cpus()) - 1)))}
     with log.open("ab") as output:
         process = processes.spawn(

@@ -1,4 +1,4 @@
-"""The client processes, from the notebook's side."""
+"""Starting the client processes and sending them tasks."""
 
 import os
 import sys
@@ -11,9 +11,9 @@ import orjson
 
 from rackbook.errors import Error
 from rackbook.launch import processes
-from rackbook.serving.endpoint import Endpoint
-from rackbook.serving.prompts import Prompts
 from rackbook.serving.spec import Load
+from rackbook.serving.worker.endpoint import Endpoint
+from rackbook.serving.worker.prompts import Prompts
 
 Row = dict[str, Any]
 
@@ -21,7 +21,7 @@ _START_S = 300  # for Python to load from a busy shared file system
 
 
 class Clients:
-    """Fresh processes on this machine, which share its monotonic clock."""
+    """A pool of new client processes. They run on this machine, so they share one clock."""
 
     def __init__(self, number: int, timeout: float) -> None:
         command = [sys.executable, "-P", "-m", "rackbook.serving.worker"]
@@ -37,10 +37,10 @@ class Clients:
 
     def prepare(self, prompts: Prompts) -> None:
         """Wait until every process has started and has read the prompts."""
-        self._ask([{"prompts": prompts}] * len(self._workers), patience=_START_S)
+        self._ask([{"prompts": prompts}] * len(self._workers), grace_s=_START_S)
 
     def models(self, endpoint: Endpoint) -> Row:
-        return self._ask([{"endpoint": endpoint}], patience=_START_S)[0]
+        return self._ask([{"endpoint": endpoint}], grace_s=_START_S)[0]
 
     def run(
         self,
@@ -53,9 +53,9 @@ class Clients:
         gap: float = 0,
         seed: str = "",
     ) -> Row:
-        """Send the prompts of those `numbers`, and say how busy the busiest process was.
+        """Send the prompts with these `numbers`. Return the highest CPU use and lag of a process.
 
-        Users start `gap` seconds apart, and `seed` draws the arrivals of an open loop.
+        Users start `gap` seconds apart. `seed` sets the arrival times of an open loop.
         """
         sharing = min(len(self._workers), load.concurrency or len(numbers), len(numbers))
         task = load._asdict() | {
@@ -75,9 +75,9 @@ class Clients:
         self,
         tasks: Sequence[Row],
         on_rows: Callable[[list[Row]], object] = len,
-        patience: float = 30,
+        grace_s: float = 30,
     ) -> list[Row]:
-        # Tasks hold the key, so they go through a pipe: any user can read a command line.
+        # Tasks hold the API key, so they go through a pipe. Any user can read a command line.
         for worker, task in zip(self._workers, tasks, strict=False):
             assert worker.stdin
             with suppress(BrokenPipeError):
@@ -98,6 +98,6 @@ class Clients:
             ended = [worker.returncode for worker in self._workers if worker.poll() is not None]
             if ended:
                 raise Error(f"a client process {processes.describe_exit(ended[0])}. {said}".strip())
-            if time.monotonic() - heard > patience + self._timeout:
-                raise Error("the client processes went silent. Check this machine's load.")
+            if time.monotonic() - heard > grace_s + self._timeout:
+                raise Error("the client processes stopped responding. Check this machine's load.")
         return answers

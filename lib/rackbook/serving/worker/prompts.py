@@ -1,4 +1,4 @@
-"""Prompts that no server has seen before: synthetic ones, or those of the user's file."""
+"""Prompts that are in no server's prefix cache: synthetic ones, or those of the user's file."""
 
 import json
 import random
@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rackbook.errors import UsageError
-from rackbook.inputs import files
 from rackbook.inputs.paths import expand_user
 
 MAX_LINES = 1_000_000
 MAX_BYTES = 1 << 30  # each client process holds them all
 
-# Random tokens change in number when they are decoded and encoded again. Each of these words is
-# one token in the common vocabularies, so a prompt's length needs no tokenizer. A byte picks one.
+# Decoding and re-encoding random tokens changes their number. Each of these 256 words is one token
+# in the common vocabularies, so a prompt of a given length can be made without a tokenizer.
 WORDS = """
 the of and to in is that for it as was with be by on not sea this are or his from at which but have
 an had they you were their one all we can her has there been sun more when will would who so no time
@@ -58,10 +57,10 @@ def _text_of(content: Any) -> str:
 
 @dataclass(frozen=True)
 class Prompts:
-    """The prompts of one point, by number, the same in whichever process asks for them.
+    """The numbered prompts of one point. Every process makes the same prompt for a number.
 
-    `salt` is drawn anew for each point, and never from the seed: a second run with the same seed
-    would otherwise find the first one's prompts in the server's prefix cache.
+    `salt` is random for each point, and does not depend on the seed. Otherwise, a second run with
+    the same seed would find the first run's prompts in the server's prefix cache.
     """
 
     salt: str
@@ -72,7 +71,7 @@ class Prompts:
     seed: int = 0
 
     def make(self, index: int) -> Prompt:
-        """Warm-up requests have negative numbers."""
+        """Return the prompt with this number. Warm-up requests have negative numbers."""
         if self.file:
             return self._from_file(self.file, index)
         shared = min(round(self.shared_prefix * self.input_tokens), self.input_tokens - 1)
@@ -83,7 +82,7 @@ class Prompts:
         return [WORDS[byte] for byte in random.Random(f"{self.salt} {key}").randbytes(number)]
 
     def _from_file(self, file: str, index: int) -> Prompt:
-        """Each pass through the file opens with its own tag, so only what lines share is cached."""
+        """Each pass through the file adds a new prefix, so a repeated line misses the cache."""
         lines = _shuffled(file, self.seed)
         lap, place = divmod(index, len(lines))
         (first, *rest), output_tokens = lines[place]
@@ -101,15 +100,17 @@ def _shuffled(file: str, seed: int) -> list[Prompt]:
 
 
 def read(path: Path, most: int = MAX_LINES) -> list[Prompt]:
-    """The first `most` prompts of a JSON Lines file."""
+    """Read the first `most` prompts of a JSON Lines file."""
+    from rackbook.inputs import files  # a client with synthetic prompts does not need its libraries
+
     with files.reading(path), files.open_text(expand_user(path)) as text:
         if expand_user(path).stat().st_size > MAX_BYTES:
-            raise UsageError("it is over 1 GiB, the limit. Take its first lines, with `head`.")
+            raise UsageError("the file is over 1 GiB, which is the limit. Shorten it with `head`.")
         lines = ((number, line.strip(" \t\n\ufeff\x1a")) for number, line in enumerate(text, 1))
         filled = islice(((number, line) for number, line in lines if line), most)
         found = [_parse(line, f"{path}, line {number}") for number, line in filled]
     if not found:
-        raise UsageError(f'{path} is empty. Write a line like {{"prompt": "..."}} for each prompt.')
+        raise UsageError(f'{path} is empty. Write one line per prompt, like {{"prompt": "..."}}.')
     return found
 
 
@@ -118,8 +119,8 @@ def _parse(line: str, place: str) -> Prompt:
         record = json.loads(line)
         json.dumps(record, ensure_ascii=False).encode()  # half of a surrogate pair cannot be sent
     except (ValueError, RecursionError):
-        hint = ", as `jq -c '.[]'` does from a list" * line.startswith("[")
-        raise UsageError(f"{place} is not JSON. Write one object on each line{hint}.") from None
+        hint = " (`jq -c '.[]'` converts a JSON list)" * line.startswith("[")
+        raise UsageError(f"{place} is not JSON. Write one object per line{hint}.") from None
     record = record if isinstance(record, dict) else {"prompt": record}
     if isinstance(record.get("body"), dict):  # a line of OpenAI's batch format
         record = record["body"]
@@ -128,7 +129,7 @@ def _parse(line: str, place: str) -> Prompt:
     if messages is None and isinstance(text, str):
         messages = [{"role": "user", "content": text}]
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise UsageError(f'{place} needs a "prompt" of text, or "messages" that each have a role.')
+        raise UsageError(f'{place} needs a "prompt" string, or "messages" that each have a role.')
     length = next((record[key] for key in _LENGTH_KEYS if key in record), None)
     if length is not None and not re.fullmatch(r"[1-9]\d{0,6}(\.0)?", str(length)):
         raise UsageError(f"{place}: {length!r} is not a number of output tokens, such as 150.")

@@ -1,4 +1,4 @@
-"""Earlier runs and other tools' files, sorted into deployments."""
+"""Reading the `results` parameter, and grouping the points that it holds into deployments."""
 
 import re
 from collections import Counter
@@ -14,8 +14,9 @@ from rackbook.prose import listing
 from rackbook.record import earlier
 from rackbook.record.findings import Finding
 from rackbook.record.result import Result, load
-from rackbook.serving import formats, places, points
-from rackbook.serving.formats import Point
+from rackbook.serving.analysis import points
+from rackbook.serving.readers import deployment_names, formats
+from rackbook.serving.readers.formats import Point
 from rackbook.serving.spec import Sweep
 
 _SETTING = ("tool", "model", "asked_input_tokens", "asked_output_tokens")
@@ -23,7 +24,7 @@ _SUMS = re.compile(r"profile_export_aiperf_.*|summary\.csv")
 
 
 def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFrame, list[Finding]]:
-    """The points in the sweep's `results`, under names that are not `taken`."""
+    """Read the points in the sweep's `results`. No deployment gets a name that is in `taken`."""
     runs, others = earlier.among(find_files(sweep.results or ()))
     read: dict[Path, list[Point]] = {}
     damaged: dict[Path, str] = {}
@@ -42,23 +43,23 @@ def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFram
             rows += _saved(folder, turns, sweep)
         except UsageError as error:
             damaged[folder] = str(error).partition(". ")[0]
-    rows += _deployments({path: found for path, found in read.items() if _is_main(path, read)})
+    rows += _deployments({path: found for path, found in read.items() if _is_original(path, read)})
     if not rows:
         raise UsageError(
-            f"results: nothing to read in {listing([*damaged.values(), *read, *runs], 4)}. Give a "
-            "folder of this notebook, or the JSON that genai-perf, aiperf, guidellm or vllm bench "
-            "serve saved."
+            f"results: found no results in {listing([*damaged.values(), *read, *runs], 4)}. Give a "
+            "run folder of this notebook, or the JSON files of genai-perf, aiperf, guidellm or "
+            "`vllm bench serve`."
         )
     # A run that itself read results holds copies of them, without their requests.
     together = pd.concat([part.assign(part=number) for number, part in enumerate(rows)])
     together["rank"] = together["part"] + len(rows) * together["good_share"].notna()
     copies = together.groupby(["source", "load", "output_tokens_per_s"], dropna=False)["rank"]
     together = together[together["rank"] == copies.transform("max")]
-    return points.table(_told_apart(together, taken)), list(_left_out(read, damaged))
+    return points.table(_with_unique_names(together, taken)), list(_skipped_files(read, damaged))
 
 
-def _is_main(path: Path, read: dict[Path, list[Point]]) -> bool:
-    """A result is written again: as rounded CSV, for each of aiperf's phases, in vLLM's summary."""
+def _is_original(path: Path, read: dict[Path, list[Point]]) -> bool:
+    """False for a copy of a result: a rounded CSV file, an aiperf phase, or vLLM's summary."""
     originals = [path.with_suffix(".json")] if path.suffix == ".csv" else []
     if path.name == "summary.json":
         originals.append(path.with_name("run=0.json"))
@@ -68,15 +69,15 @@ def _is_main(path: Path, read: dict[Path, list[Point]]) -> bool:
 
 
 def _saved(folder: Path, turns: list[Path], sweep: Sweep) -> list[pd.DataFrame]:
-    """A notebook folder's points, if it has any. An interleaved point's turns are its launches."""
-    parts = [_against_limits(load(turn), sweep) for turn in turns]
+    """Read a notebook's folder. In an interleaved run, each turn becomes one launch."""
+    parts = [_with_new_goodput(load(turn), sweep) for turn in turns]
     rows = [row | {"launch": row["launch"] + n} for n, part in enumerate(parts) for row in part]
     place = folder.parent.name if folder.name == load(folder).notebook else folder.name
     return [points.table(rows).assign(place=place)] if rows else []
 
 
-def _against_limits(run: Result, sweep: Sweep) -> list[dict[str, Any]]:
-    """A saved run's points, with their goodput under today's limits."""
+def _with_new_goodput(run: Result, sweep: Sweep) -> list[dict[str, Any]]:
+    """A saved run's points, with their goodput recomputed for the sweep's latency limits."""
     launches = run.tables.get("launches")
     if launches is None or "output_tokens_per_s" not in launches:  # another notebook's
         return []
@@ -92,28 +93,29 @@ def _against_limits(run: Result, sweep: Sweep) -> list[dict[str, Any]]:
 
 
 def _deployments(read: dict[Path, list[Point]]) -> list[pd.DataFrame]:
-    """Files are one deployment's where their paths differ only in the load.
+    """Group files into one deployment if their paths differ only in the load.
 
-    A load that comes again starts another, unless its tool marks it as a repeat: nothing else says
-    that it was the same server.
+    A load that appears twice starts a new deployment, because it may come from another server. The
+    exception is a file that its tool marks as a repeat.
     """
     groups: dict[tuple[object, ...], list[Point]] = {}
     seen: Counter[tuple[object, ...]] = Counter()
     for path, found in read.items():
-        launch = places.repeat(path) or 0
+        launch = deployment_names.repeat(path) or 0
         for point in found:
             load = (point.get("concurrency"), point.get("rate"))
             if "in_flight" not in point and {"requests_per_s", "latency_ms_mean"} <= point.keys():
                 point["in_flight"] = point["requests_per_s"] * point["latency_ms_mean"] / 1e3
             label = points.load_label(*load, point.get("in_flight"))
             own = (load, point.get("requests")) if len(found) == 1 else ((), None)
-            key = (places.of(path, *own), *(str(point.get(name)) for name in _SETTING))
+            parts = deployment_names.deployment_path(path, *own)
+            key = (parts, *(str(point.get(name)) for name in _SETTING))
             seen[key, label, launch] += 1
             about = {"load": label, "source": str(path), "launch": launch}
             groups.setdefault((*key, seen[key, label, launch]), []).append(
                 {"complete": True} | point | about
             )
-    names = places.shortest([key[0] for key in groups if isinstance(key[0], tuple)])
+    names = deployment_names.shortest_names([key[0] for key in groups if isinstance(key[0], tuple)])
     tables = [points.table(rows) for rows in groups.values()]
     return [
         _in_order(table).assign(deployment=name, place=table["tool"])
@@ -126,8 +128,8 @@ def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.sort_values(by, kind="stable")
 
 
-def _told_apart(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
-    """Deployments of one name get their folder after it, and failing that a number."""
+def _with_unique_names(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
+    """Add the folder to names that several deployments share, and then a number if necessary."""
     groups = rows.groupby(["part", "deployment", "place"], sort=False)
     uses = Counter([*taken, *(name for (_, name, _), _ in groups)])
     given: Counter[str] = Counter()
@@ -139,16 +141,20 @@ def _told_apart(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
     return pd.concat(parts) if parts else rows
 
 
-def _left_out(read: dict[Path, list[Point]], damaged: dict[Path, str]) -> Iterator[Finding]:
+def _skipped_files(read: dict[Path, list[Point]], damaged: dict[Path, str]) -> Iterator[Finding]:
     if damaged:
-        text = f"Damaged, and left out: {listing(damaged.values(), 4)}. Copy again, or run again."
+        text = (
+            f"Skipped damaged results: {listing(damaged.values(), 4)}. Copy or measure them again."
+        )
         yield Finding("warning", "damaged-result", text, list(damaged))
-    # Each tool leaves inputs and raw records beside its result, and some sum up their sweeps.
+    # Each tool leaves inputs and raw records beside its result, and some add a sweep summary.
     with_result = {path.parent for path, found in read.items() if found}
     others = (
-        path for path in read if path.parent not in with_result and places.DATA.search(path.name)
+        path
+        for path in read
+        if path.parent not in with_result and deployment_names.DATA.search(path.name)
     )
     foreign = [path for path in others if not _SUMS.fullmatch(path.name)]
     if foreign:
-        text = f"Not results of a known tool, and left out: {listing(foreign, 4)}."
+        text = f"Skipped files that are not results of a supported tool: {listing(foreign, 4)}."
         yield Finding("warning", "not-a-result", text, foreign)

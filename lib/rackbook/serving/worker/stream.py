@@ -1,15 +1,15 @@
-"""One streamed answer: server-sent events in, times and counts out."""
+"""Parsing the server-sent events of one streamed response into times and counts."""
 
 from typing import Any
 
 import orjson
 
-_BURST_S = 0.0003  # chunks closer than this came together, faster than any engine decodes
-_MOST_BYTES = 16 << 20  # in one event
+_BURST_S = 0.0003  # no engine decodes this fast, so closer chunks were delivered together
+_MAX_EVENT_BYTES = 16 << 20
 
 
 class StreamError(Exception):
-    """A request that failed, with the kind under which it is counted."""
+    """A failed request. `kind` goes into the `error` column of the requests table."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
@@ -17,18 +17,18 @@ class StreamError(Exception):
 
 
 class Stream:
-    """Takes bytes as they arrive, cut anywhere. It raises a StreamError where the answer fails."""
+    """An incremental parser, which accepts bytes split anywhere. Failures raise a StreamError."""
 
     def __init__(self) -> None:
-        self.first = self.last = 0.0  # when the first and the last generated text came
-        self.ended = 0.0  # when the last choice came, which may hold a token that has no text
-        self.pieces: list[str] = []  # one a chunk, which may hold any number of tokens
+        self.first = self.last = 0.0  # when the first and the last generated text arrived
+        self.ended = 0.0  # when the last choice arrived, which may hold a token without text
+        self.pieces: list[str] = []  # the text of each chunk, which may hold several tokens
         self.bursts = 0
         self.shows_reasoning = False
         self.usage: dict[str, Any] = {}
         self.finish_reason: str | None = None
         self.done = False
-        self._closing = False  # a last chunk has come, for a server that sends no [DONE]
+        self._closing = False  # a final chunk has arrived (some servers send no [DONE])
         self._rest = self._data = b""  # an unfinished line, and an unfinished event
         self._after_return = self._is_error = False
 
@@ -40,11 +40,11 @@ class Stream:
         for line in lines:
             if line or self._data:
                 self._line(line, now)
-        if len(self._rest) + len(self._data) > _MOST_BYTES:
+        if len(self._rest) + len(self._data) > _MAX_EVENT_BYTES:
             raise StreamError("bad-stream", "an event is over 16 MiB long")
 
     def close(self, now: float) -> None:
-        """The body has ended. Without a proper ending, that is a failure."""
+        """Call at the end of the body. Raises a StreamError if the stream is truncated or empty."""
         ended = self.done or self._closing
         try:
             self.feed(b"\n\n", now)
@@ -54,7 +54,7 @@ class Stream:
         if not (self.done or self._closing):
             raise StreamError("truncated", "the stream ended before its last chunk")
         if not self.pieces:
-            raise StreamError("empty", "the stream ended with no text in it")
+            raise StreamError("empty", "the stream contained no text")
 
     def _line(self, line: bytes, now: float) -> None:
         name, _, value = line.partition(b":")
@@ -65,7 +65,7 @@ class Stream:
             except orjson.JSONDecodeError:
                 if self._data.strip() == b"[DONE]":
                     self.done, self._data = True, b""
-                return  # an event may go on in the next line
+                return  # an event may continue on the next line
             self._data = b""
             self._event(event, now)
         elif name == b"event":
@@ -80,7 +80,7 @@ class Stream:
     def _event(self, event: Any, now: float) -> None:
         try:
             if self._is_error or event.get("error") or event.get("object") == "error":
-                raise StreamError("error-event", complaint(event))
+                raise StreamError("error-event", error_message(event))
             choices = event.get("choices")
             if usage := event.get("usage"):
                 self.usage = dict(usage)
@@ -92,7 +92,7 @@ class Stream:
 
     def _choice(self, choice: dict[str, Any], now: float) -> None:
         delta = choice.get("delta") or {}
-        # A chunk with only the role is no token, and one with only reasoning is.
+        # Reasoning counts as a token. A chunk that holds only the role does not.
         text = delta.get("content") or choice.get("text")
         if not text and (text := delta.get("reasoning_content") or delta.get("reasoning")):
             self.shows_reasoning = True
@@ -107,7 +107,7 @@ class Stream:
         if reason := choice.get("finish_reason"):
             self.finish_reason, self._closing = str(reason), True
             if reason in ("error", "abort"):
-                raise StreamError("error-event", f"the server ended the answer with {reason!r}")
+                raise StreamError("error-event", f"the server ended the response with {reason!r}")
 
 
 def _calls_text(delta: dict[str, Any]) -> str:
@@ -115,8 +115,8 @@ def _calls_text(delta: dict[str, Any]) -> str:
     return "".join(f"{it.get('name') or ''}{it.get('arguments') or ''}" for it in functions)
 
 
-def complaint(body: Any) -> str:
-    """The message in an error's body, wherever this server keeps it."""
+def error_message(body: Any) -> str:
+    """Extract the message from the body of an error. Servers use different keys for it."""
     if isinstance(body, bytes):
         try:
             body = orjson.loads(body)
@@ -124,5 +124,5 @@ def complaint(body: Any) -> str:
             return str(body.decode(errors="replace"))
     for key in ("error", "message", "detail"):
         if isinstance(body, dict) and body.get(key):
-            return complaint(body[key])
+            return error_message(body[key])
     return body if isinstance(body, str) else orjson.dumps(body).decode()

@@ -1,4 +1,4 @@
-"""From requests to points: the one table that our client and other tools' files both give."""
+"""The `requests` and `launches` tables. Our client and other tools' files give the same columns."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from rackbook.record.tables import typed
 
 TIMES = ("ttft_ms", "itl_ms", "latency_ms")
 STATISTICS = {"mean": None, "p50": 0.5, "p90": 0.9, "p99": 0.99}
-GOOD_SHARE = 0.9  # of a point's requests must be within the limits, for it to meet them
+GOOD_SHARE = 0.9  # a point meets the latency limits if this share of its requests does
 POINT = ["deployment", "load", "launch"]
 
 REQUESTS = {
@@ -26,10 +26,10 @@ REQUESTS = {
 }
 COLUMNS = {
     "deployment": "string",
-    "load": "string",  # as it is marked on a plot: 8 users, or 2.5/s
+    "load": "string",  # a label: "8" for 8 users, or "2.5/s"
     "concurrency": "Int64",
     "rate": "float64",
-    "requests": "Int64",  # with those that failed
+    "requests": "Int64",  # including failed ones
     "errors": "Int64",
     "output_tokens_per_s": "float64",
     "tokens_per_s_per_user": "float64",
@@ -40,7 +40,7 @@ COLUMNS = {
     "goodput_requests_per_s": "float64",
     "goodput_tokens_per_s": "float64",
     "meets_limits": "boolean",
-    "input_tokens": "float64",  # means, as achieved
+    "input_tokens": "float64",  # the token counts are means per request
     "asked_input_tokens": "float64",
     "output_tokens": "float64",
     "asked_output_tokens": "float64",
@@ -48,34 +48,40 @@ COLUMNS = {
     "shared_prefix": "float64",
     "counted_by": "string",
     "in_flight": "float64",  # requests, on average over the point
-    "slowdown": "float64",  # latency of the last quarter of the requests over that of the first
-    "queueing": "float64",  # seconds that TTFT grew a second, between the same two quarters
-    "cut_off_share": "float64",  # of the requests, those that the tool's time limit left unfinished
-    "buffered_share": "float64",  # of the answers, those that came in bursts
-    "bursts": "float64",  # in an answer, on average
+    "slowdown": "float64",  # latency of the last quarter of the requests, divided by the first's
+    "queueing": "float64",  # growth of TTFT between those quarters, in seconds per second
+    "cut_off_share": "float64",  # requests that the other tool's time limit left unfinished
+    "buffered_share": "float64",  # responses that arrived in bursts
+    "bursts": "float64",  # per response, on average
     "client_cpu": "float64",  # the busiest process's share of a core
     "client_lag_ms": "float64",
-    "fault": "string",  # why this point is left out of the verdicts, if it is
+    "fault": "string",  # why the row is invalid and excluded from conclusions, if it is
     "gpus": "Int64",
     "model": "string",
     "tool": "string",
     "source": "string",
     "launch": "int64",
     "complete": "bool",
+    "users": "float64",  # the concurrency in a closed loop, and otherwise the requests in flight
+    "max_ttft_ms": "float64",  # the limits behind goodput and `meets_limits`
+    "max_itl_ms": "float64",
 }
 
-FILLED = 0.75  # of the users must have a request in flight
-CUT_OFF = 0.1
+MIN_ACTIVE_SHARE = 0.75  # of the users must have a request in flight
+MAX_CUT_OFF_SHARE = 0.1
+TEMPLATE_TOKENS = 64  # a chat template adds up to about this many tokens to every prompt
 
 _BUSY_CPU = 0.85
-_FINE_BURSTS = 20  # with so many in an answer, ITL is within 5%
-_LAG_MS, _LAG_SHARE = 5, 0.05  # a client is too slow past both: the second is a share of TTFT
+_MIN_BURSTS = 20  # with this many bursts per response, ITL is accurate to 5%
+_LAG_MS, _LAG_SHARE = 5, 0.05  # a client is saturated if its lag is over 5 ms and 5% of TTFT
 
 
 class Measurement(NamedTuple):
-    launches: pd.DataFrame  # one row a deployment, load and launch, with COLUMNS
-    requests: pd.DataFrame  # one row a request that we measured now
-    findings: list[Finding]  # about how the figures came about
+    """The result of `measure`, which describes the fields."""
+
+    launches: pd.DataFrame
+    requests: pd.DataFrame
+    findings: list[Finding]
 
 
 def table(rows: Any) -> pd.DataFrame:
@@ -93,17 +99,17 @@ def load_label(
 
 
 def request_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """One point's requests, on a clock that starts with the first."""
+    """Tabulate one point's requests, with times relative to the start of the first."""
     requests = typed(rows, REQUESTS).sort_values("request", ignore_index=True)
     requests[["start_s", "end_s"]] -= requests["start_s"].min()
-    # Reasoning that is counted and never streamed was done before the first token came.
+    # Reasoning tokens that were counted but not streamed were generated before the first token.
     seen = requests["output_tokens"] - requests["unseen_tokens"].fillna(0)
     gaps = (seen - 1).where(seen > 1)
     return requests.assign(itl_ms=(requests["latency_ms"] - requests["ttft_ms"]) / gaps)
 
 
-def figures(requests: pd.DataFrame) -> dict[str, Any]:
-    """What one point's requests come to. Those that failed take up time, and add nothing."""
+def statistics(requests: pd.DataFrame) -> dict[str, Any]:
+    """Aggregate one point's requests. Failed requests add time, but no tokens or latencies."""
     good, seconds = requests[requests["error"].isna()], requests["end_s"].max()
     bursts = good["bursts"]
     buffered = (good["chunks"] >= 3 * bursts) | ((bursts == 1) & (good["output_tokens"] >= 4))
@@ -128,7 +134,7 @@ def figures(requests: pd.DataFrame) -> dict[str, Any]:
 
 
 def _trend(served: pd.DataFrame) -> dict[str, float]:
-    """The last quarter of the requests against the first. Long answers hide a queue in latency."""
+    """Compare the last quarter of requests with the first. With long responses, use TTFT too."""
     times, quarter = served[["start_s", "ttft_ms", "latency_ms"]], len(served) // 4
     first, last = times.head(quarter).median(), times.tail(quarter).median()
     grown = last - first
@@ -139,6 +145,17 @@ def _trend(served: pd.DataFrame) -> dict[str, float]:
     }
 
 
+def users(points: pd.DataFrame) -> pd.Series:
+    """The `users` column. All launches of a point get the same value."""
+    in_flight = points.groupby(["deployment", "load"])["in_flight"].transform("median")
+    return points["concurrency"].astype("float64").where(points["rate"].isna()).fillna(in_flight)
+
+
+def valid(points: pd.DataFrame) -> pd.DataFrame:
+    """The rows that conclusions may rely on."""
+    return points[points["fault"].isna() & (points["output_tokens_per_s"] > 0)]
+
+
 def is_overloaded(points: pd.DataFrame) -> pd.Series:
     return points["rate"].notna() & ((points["slowdown"] > 2) | (points["queueing"] > 0.1))
 
@@ -146,7 +163,7 @@ def is_overloaded(points: pd.DataFrame) -> pd.Series:
 def goodput(
     requests: pd.DataFrame, ttft_ms: float | None, itl_ms: float | None
 ) -> dict[str, float]:
-    """What one point served within the limits. It is unknown where a count of tokens is."""
+    """The throughput of the requests within the latency limits. It needs the token counts."""
     served = requests[requests["error"].isna()]
     if itl_ms and served["output_tokens"].isna().any():
         return dict.fromkeys(
@@ -162,21 +179,21 @@ def goodput(
 
 
 def derive(points: pd.DataFrame, ttft_ms: float | None, itl_ms: float | None) -> pd.DataFrame:
-    """Add what follows from the other columns, in the same way whoever measured them."""
+    """Add the columns that follow from the others, in the same way for every tool."""
     failed = (points["errors"] / points["requests"]).astype("float64").fillna(0)
     lag = points["client_lag_ms"]
-    sent_a_user = (points["requests"] / points["concurrency"]).astype("float64")
+    sent_per_user = (points["requests"] / points["concurrency"]).astype("float64")
     faults = {
         "failed": failed > 0.5,
         "incomplete": ~points["complete"],
         "client": (points["client_cpu"] > _BUSY_CPU)
         | ((lag > _LAG_MS) & (lag > _LAG_SHARE * points["ttft_ms_p50"])),
-        "buffered": (points["buffered_share"] > 0.5) & ~(points["bursts"] >= _FINE_BURSTS),
-        "unfilled": points["rate"].isna() & (sent_a_user < FILLED),
+        "buffered": (points["buffered_share"] > 0.5) & ~(points["bursts"] >= _MIN_BURSTS),
+        "unfilled": points["rate"].isna() & (sent_per_user < MIN_ACTIVE_SHARE),
     }
     fault = pd.Series(np.select(list(faults.values()), list(faults), ""), points.index, "string")
 
-    # Other tools keep no requests here, so their limits are held against a percentile.
+    # For other tools there are no individual requests, so compare percentiles with the limits.
     within = pd.Series(failed <= 1 - GOOD_SHARE, dtype="boolean")
     for time, limit in {"ttft_ms": ttft_ms, "itl_ms": itl_ms}.items():
         if limit:
@@ -185,9 +202,9 @@ def derive(points: pd.DataFrame, ttft_ms: float | None, itl_ms: float | None) ->
             above = (points[f"{time}_p50"].astype("Float64") <= limit).replace(True, pd.NA)
             within &= (tail <= limit).fillna(below).fillna(above)
     meets = (points["good_share"].astype("Float64") >= GOOD_SHARE).fillna(within)
-    # Where a queue grows, or only the quickest requests are known, a longer run may miss them.
+    # If a queue grows, or only the fastest requests finished, a longer run may miss the limits.
     unsteady = is_overloaded(points) | (
-        points["rate"].notna() & (points["cut_off_share"] > CUT_OFF)
+        points["rate"].notna() & (points["cut_off_share"] > MAX_CUT_OFF_SHARE)
     )
     meets = meets.mask(faults["buffered"] | (unsteady & meets.fillna(False)))
 
@@ -197,35 +214,9 @@ def derive(points: pd.DataFrame, ttft_ms: float | None, itl_ms: float | None) ->
         tokens_per_s_per_user=1e3 / itl.where((itl > 0) & ~faults["buffered"]),
         tokens_per_s_per_gpu=points["output_tokens_per_s"] / points["gpus"].astype("float64"),
         meets_limits=meets,
+        users=users(points),
+        max_ttft_ms=ttft_ms,
+        max_itl_ms=itl_ms,
     )
     points.loc[faults["buffered"], [name for name in COLUMNS if name.startswith("good")]] = np.nan
     return table(points)
-
-
-def summarize(launches: pd.DataFrame) -> pd.DataFrame:
-    """Each point as its middle launch had it, so that a row's figures agree with each other.
-
-    Launches with a fault count only where all have one, and of two middle ones it is the slower.
-    Errors and limits answer for all of those launches, and for any in which most requests failed.
-    """
-    rows = []
-    for _, point in launches.groupby(["deployment", "load"], sort=False):
-        sound = point[point["fault"].isna()]
-        ranked = (sound if len(sound) else point).sort_values("output_tokens_per_s")
-        judged = point[point.index.isin(ranked.index) | point["fault"].isin(["failed"])]
-        middle = ranked.iloc[[(len(ranked) - 1) // 2]]
-        rows.append(middle.assign(**_together(judged), launches=len(ranked)))
-    kinds = {name: COLUMNS[name] for name in ("errors", "meets_limits")}
-    return pd.concat([row.astype(kinds) for row in rows], ignore_index=True).drop(columns="launch")
-
-
-def _together(launches: pd.DataFrame) -> dict[str, Any]:
-    requests, verdicts = launches["requests"].astype("float64"), launches["meets_limits"]
-    share = (launches["good_share"] * requests).sum(skipna=False) / (requests.sum() or np.nan)
-    if verdicts.nunique(dropna=False) == 1:
-        meets = verdicts.iloc[0]
-    elif share < GOOD_SHARE:
-        meets = False
-    else:
-        meets = True if share >= GOOD_SHARE and verdicts.notna().all() else pd.NA
-    return {"errors": launches["errors"].max(), "good_share": share, "meets_limits": meets}

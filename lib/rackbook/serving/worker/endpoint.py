@@ -1,4 +1,4 @@
-"""Where requests go, what they carry, and which parts of that are secret."""
+"""A deployment's URL, headers and request body, and the secrets in them."""
 
 import base64
 import json
@@ -21,7 +21,7 @@ _SHORTEST_SECRET = 4
 
 
 def parse_urls(value: Any) -> tuple[str, ...]:
-    """Each as `URL` or `NAME=URL`. No error repeats one, since it may hold a token."""
+    """Normalize each item to `URL` or `NAME=URL`. Errors omit the URL, which may hold a token."""
     if isinstance(value, Mapping):
         value = [f"{name}={url}" for name, url in value.items()]
     items = value if isinstance(value, list | tuple) else str(value).strip("[] ").split(",")
@@ -34,11 +34,11 @@ def parse_urls(value: Any) -> tuple[str, ...]:
         except ValueError:
             usable = False
         if not usable or re.search(r"\s", url):
-            raise UsageError("write it like http://HOST:8000, or one=http://A,other=http://B.")
+            raise UsageError("expected a URL such as http://HOST:8000, or one=URL,other=URL.")
         urls.append(f"{name}={url}" if name else url)
     names = [_split_name(url)[0] or url for url in urls]
     if len(set(names)) < len(names):
-        raise UsageError("a deployment is given twice. Give each a name: one=URL,other=URL.")
+        raise UsageError("a deployment is given twice. Use different names: one=URL,other=URL.")
     return tuple(urls)
 
 
@@ -49,22 +49,22 @@ def _split_name(item: str) -> tuple[str, str]:
 
 
 def parse_headers(value: Any) -> dict[str, str]:
-    """From a mapping, or from `Name: value` or `Name=value` with commas between them."""
+    """Parse a mapping, or comma-separated `Name: value` or `Name=value` pairs."""
     if isinstance(value, Mapping) or str(value).lstrip().startswith("{"):
         value = [f"{name}: {item}" for name, item in pairs(value).items()]
     items = re.split(r"[,\n]\s*(?=[\w-]+\s*[:=])", value) if isinstance(value, str) else value
     matches = [_HEADER.fullmatch(str(item).strip()) for item in items]
     if not all(matches):
-        raise UsageError("write them like X-Team: search, X-Key: ${MY_KEY}, each on one line.")
+        raise UsageError("expected single-line headers such as X-Team: search, X-Key: ${MY_KEY}.")
     return {match[1]: match[2] for match in matches if match}
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """One deployment, as a client process is told about it. It never goes into a file."""
+    """What a client process needs to know about one deployment. It holds secrets: never save it."""
 
     name: str
-    base: str  # up to and with /v1, free of credentials, and with any ${VARIABLE} unexpanded
+    base: str  # the URL through /v1, without the login, and with any ${VARIABLE} unexpanded
     api: str
     query: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
@@ -94,8 +94,8 @@ class Endpoint:
         body |= dict.fromkeys(self.refused) | self.body
         return {name: value for name, value in body.items() if value is not None}
 
-    def quote(self, text: str) -> str:
-        """What a server said, in one short line. Servers echo keys, so those are hidden first."""
+    def redact(self, text: str) -> str:
+        """Hide the secrets in a server's message, which may echo them, and cut it to one line."""
         for secret in self.secrets:
             text = text.replace(secret, HIDDEN)
         return " ".join(text.split())[:300]
@@ -104,7 +104,7 @@ class Endpoint:
 def locate(
     item: str, api: str, headers: Mapping[str, str], body: dict[str, Any], key: str
 ) -> Endpoint:
-    """The endpoint at a server's root, at its /v1, or at the whole route."""
+    """Create an Endpoint from the URL of a server's root, of its /v1, or of the full route."""
     name, url = _split_name(item)
     parts = urlsplit(url)
     host, path = parts.netloc.rpartition("@")[2], parts.path.rstrip("/")
@@ -115,7 +115,7 @@ def locate(
     sent = _authorization(parts, key)
     sent |= {header.title(): _expanded(text) for header, text in headers.items()}
     if not all(text.isascii() and text.isprintable() for text in sent.values()):
-        raise UsageError("the API key or a header holds a line break or an odd letter. Retype it.")
+        raise UsageError("the API key or a header has a line break or non-ASCII text. Retype it.")
     private = [*sent.values(), *(text.rpartition(" ")[2] for text in sent.values())]
     private += map(_expanded, _VARIABLE.findall(" ".join([url, *headers.values()])))
     private += [parts.password or parts.username or "", *tokens_in(url)]
@@ -132,24 +132,24 @@ def _authorization(parts: SplitResult, key: str) -> dict[str, str]:
 
 
 def _expanded(text: str) -> str:
-    """Text with each `${NAME}` filled in. That is how a secret gets into a batch job."""
+    """Replace each `${NAME}` with that environment variable, so batch scripts hold no secret."""
 
     def value(variable: re.Match[str]) -> str:
         if (name := variable[0][2:-1]) not in os.environ:
-            raise UsageError(f"the variable {name} is not set. Export it.")
+            raise UsageError(f"the environment variable {name} is not set. Export it.")
         return os.environ[name].strip()
 
     return _VARIABLE.sub(value, text)
 
 
 def _spellings(secrets: list[str]) -> list[str]:
-    """Each secret as an echo might spell it: plain, in a URL or in JSON. The longest come first."""
+    """Each secret as a server might echo it (plain, URL-encoded or in JSON), longest first."""
     plain = {decode(secret) for secret in secrets for decode in (str, unquote, unquote_plus)}
-    spelt = {
+    spellings = {
         spelling
         for text in plain
         if len(text) >= _SHORTEST_SECRET
         for escaped in [json.dumps(text)[1:-1]]
         for spelling in (text, quote(text), quote_plus(text), escaped, escaped.replace("/", r"\/"))
     }
-    return sorted(spelt, key=len, reverse=True)
+    return sorted(spellings, key=len, reverse=True)

@@ -1,30 +1,30 @@
-"""What the path of another tool's result says of its deployment, and of which repeat it is."""
+"""Deriving a deployment's name, and the number of a repeat, from the path of a result file."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-Place = tuple[str, ...]
+PathParts = tuple[str, ...]
 
 DATA = re.compile(r"\.(jsonl?|csv)(\.(gz|bz2|xz))?$", re.I)
 _USUAL_NAME = re.compile(r"profile_export.*|results?|benchmarks?|artifacts?|")
 _LOAD_WORD = r"(?:max.)?concurrency|(?:request.)?rate|conc?|users|qps|rps|c"
 _STAMP = re.compile(r"\d{8}[-_T]\d{6}|infqps")
 _COUNT = re.compile(r"(?<![a-z])(?:n|np|(?:num.)?(?:prompts|requests))[_=-]?(\d+)", re.I)
-_MOST_SENT = 1.05  # for each request that succeeded. Past that, `n16` may as well count nodes
+_MOST_SENT = 1.05  # times the successful requests. A larger `n16` is probably a node count.
 # `vllm bench sweep` counts its repeats from 0, and aiperf from 1.
 _REPEAT = re.compile(r"/run=(\d+)(?=\.json$)|/profile_runs/(?:run|trial)_(\d+)(?=/)")
 
 
 def repeat(path: Path) -> int | None:
-    """Which of a tool's repeats of one point a file holds, counted from 0."""
+    """Return which repeat of a point a file holds, counted from 0, if its path says so."""
     match = _REPEAT.search(str(path.absolute()))
     return match and int(match[1] or int(match[2]) - 1)
 
 
-def of(path: Path, load: Sequence[float | None], requests: float | None) -> Place:
-    """A file's path, without its load, repeat and time stamp, and the names that every run has."""
+def deployment_path(path: Path, load: Sequence[float | None], requests: float | None) -> PathParts:
+    """Remove the load, repeat, time stamp and generic names such as `results` from a path."""
     path = Path(_REPEAT.sub("", str(path.absolute())))
     head, tail = path.parts[1:-3], _STAMP.sub("", DATA.sub("", "/".join(path.parts[1:][-3:])))
     if requests:  # often a multiple of the load; some tools count only those that succeeded
@@ -40,17 +40,17 @@ def of(path: Path, load: Sequence[float | None], requests: float | None) -> Plac
     return (*head, *(part for part in parts if not _USUAL_NAME.fullmatch(part))) or ("results",)
 
 
-def shortest(places: list[Place]) -> list[str]:
-    """Each place by the fewest parts that tell it from the others."""
-    distinct = set(places)
+def shortest_names(paths: list[PathParts]) -> list[str]:
+    """Name each path by the fewest parts that distinguish it from the others."""
+    distinct = set(paths)
     shared = 0
-    while len({place[: shared + 1] for place in distinct}) == 1 and all(
-        len(place) > shared + 1 for place in distinct
+    while len({path[: shared + 1] for path in distinct}) == 1 and all(
+        len(path) > shared + 1 for path in distinct
     ):
         shared += 1
-    starts = Counter(place[:end] for place in distinct for end in range(len(place) + 1))
+    starts = Counter(path[:end] for path in distinct for end in range(len(path) + 1))
     return [
-        "/".join(place[shared : next((n for n in ends if starts[place[:n]] == 1), None)][-3:])
-        for place in places
-        for ends in [range(shared + 1, len(place) + 1)]
+        "/".join(path[shared : next((n for n in ends if starts[path[:n]] == 1), None)][-3:])
+        for path in paths
+        for ends in [range(shared + 1, len(path) + 1)]
     ]

@@ -1,4 +1,4 @@
-"""The sweep itself: each launch, each deployment, each load."""
+"""The loop over launches, deployments and loads."""
 
 import math
 import secrets
@@ -12,21 +12,24 @@ from rackbook.launch.job import Job
 from rackbook.launch.rank import hardware
 from rackbook.notebook.progress import Progress
 from rackbook.record.findings import Finding
-from rackbook.serving import points, preflight, prompts
-from rackbook.serving.endpoint import Endpoint
-from rackbook.serving.pool import Clients, Row
+from rackbook.record.secrets import Secrets
+from rackbook.serving.analysis import points
+from rackbook.serving.measuring import preflight
+from rackbook.serving.measuring.pool import Clients, Row
+from rackbook.serving.measuring.tokens import count_tokens, load_tokenizer
 from rackbook.serving.spec import KEY_VARIABLE, Load, Sweep
-from rackbook.serving.tokens import count_tokens, load_tokenizer
+from rackbook.serving.worker import prompts
+from rackbook.serving.worker.endpoint import Endpoint
 
-# One process reads about 20,000 tokens a second. These leave it most of that to spare.
-_USERS_A_CLIENT, _TOKENS_A_CLIENT = 64, 6_000
-# Users who start at one instant queue inside the client. Spreading them out leaves the server
-# idle for a moment, so that may take only a small share of the point.
+# One process can read about 20,000 tokens per second. These limits keep it well below that.
+_USERS_PER_CLIENT, _TOKENS_PER_CLIENT = 64, 6_000
+# Users that start at the same moment queue inside the client, so their starts are staggered. The
+# server is partly idle during this ramp-up, so it is limited to a small share of the point's time.
 _GAP_S, _RAMP_SHARE = 0.002, 0.02
 
 
 class Sweeper:
-    """Holds what has been measured, so that a sweep that breaks off loses none of it."""
+    """Runs a sweep and holds its results, so that they survive a failure or an interrupt."""
 
     def __init__(self, sweep: Sweep, job: Job, save: Callable[[], object]) -> None:
         self.points: list[Row] = []
@@ -34,13 +37,13 @@ class Sweeper:
         self._sweep, self._job, self._save = sweep, job, save
         self._requests = [points.request_table([])]
         self._tokenizer = None
-        self._latency_s: dict[str, float] = {}  # the shortest seen, of each deployment
+        self._latency_s: dict[str, float] = {}  # the shortest latency of each deployment
 
     def requests(self) -> pd.DataFrame:
         return pd.concat(self._requests, ignore_index=True)
 
     def run(self, endpoints: Sequence[Endpoint], progress: Progress) -> None:
-        """Deployments take turns within each launch, so that a drift touches them all alike."""
+        """Deployments take turns within each launch, so that drift affects them equally."""
         sweep, job = self._sweep, self._job
         if sweep.prompts:
             prompts.read(Path(sweep.prompts))
@@ -71,7 +74,7 @@ class Sweeper:
     def _processes(self) -> int:
         users, rate = self._sweep.loads()[-1]
         tokens = (rate or 0) * self._sweep.output_tokens
-        wanted = math.ceil((users or 0) / _USERS_A_CLIENT + tokens / _TOKENS_A_CLIENT)
+        wanted = math.ceil((users or 0) / _USERS_PER_CLIENT + tokens / _TOKENS_PER_CLIENT)
         return self._sweep.clients or max(1, min(wanted, len(hardware.cpus()) - 1, 32))
 
     def _prompts(self) -> prompts.Prompts:
@@ -80,7 +83,8 @@ class Sweeper:
         return prompts.Prompts(secrets.token_hex(8), *lengths, sweep.prompts, self._job.seed)
 
     def _check(self, endpoint: Endpoint, clients: Clients) -> Endpoint:
-        endpoint = replace(endpoint, refused=[] if self._sweep.ignore_eos else preflight.FORCING)
+        refused = [] if self._sweep.ignore_eos else preflight.LENGTH_FIELDS
+        endpoint = replace(endpoint, refused=refused)
         variable = self._sweep.api_key_env or KEY_VARIABLE
         endpoint, latency_s, findings = preflight.check(
             endpoint, clients, self._prompts(), variable
@@ -115,7 +119,8 @@ class Sweeper:
 
         key = {"deployment": endpoint.name, "load": points.load_label(*load), "launch": launch}
         point = key | load._asdict() | {"model": endpoint.model, "tool": "rackbook"}
-        point |= {"source": endpoint.base, "complete": False}
+        # The URL's path may hold a token, and a cell may display this table before it is saved.
+        point |= {"source": Secrets({"url": endpoint.base}).hide(endpoint.base), "complete": False}
         if not sweep.prompts:
             point |= {
                 "asked_input_tokens": sweep.input_tokens,
@@ -131,7 +136,7 @@ class Sweeper:
             if rows:
                 count_tokens(rows, fresh, self._tokenizer)
                 requests = points.request_table([key | row for row in rows])
-                point |= points.figures(requests)
+                point |= points.statistics(requests)
                 point |= points.goodput(requests, sweep.max_ttft_ms, sweep.max_itl_ms)
                 self.points.append(point)
                 self._requests.append(requests)

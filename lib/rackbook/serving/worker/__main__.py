@@ -1,6 +1,6 @@
-"""A client process. It reads one task a line, sends its share of the load, and reports in lines.
+"""The client process: it reads tasks from stdin, sends its share of the load, and prints results.
 
-It imports neither torch nor pandas, and does nothing between tokens but read them.
+Tasks and results are JSON, one per line. The process does no other work while tokens arrive.
 """
 
 import asyncio
@@ -16,23 +16,23 @@ import orjson
 import uvloop
 
 from rackbook.launch import processes
-from rackbook.serving.client import Client, Row
-from rackbook.serving.endpoint import Endpoint
-from rackbook.serving.prompts import Prompts
+from rackbook.serving.worker.client import Client, Row
+from rackbook.serving.worker.endpoint import Endpoint
+from rackbook.serving.worker.prompts import Prompts
 
 _TICK_S = 0.02
-_TICKS_A_REPORT = 10
+_TICKS_PER_REPORT = 10
 
 
 def arrivals(rate: float, requests: int, seed: str) -> list[float]:
-    """Poisson arrival times from 0, scaled so that even a short run has the rate asked for."""
-    chance = random.Random(seed)
-    *times, span = accumulate((chance.expovariate(1) for _ in range(requests)), initial=0.0)
+    """Poisson arrival times from 0, scaled so that even a short run has the requested rate."""
+    generator = random.Random(seed)
+    *times, span = accumulate((generator.expovariate(1) for _ in range(requests)), initial=0.0)
     return [time * requests / rate / span for time in times]
 
 
-class Part:
-    """One process's part of a point. `task` is described in `pool.Clients.run`."""
+class LoadGenerator:
+    """Sends this process's share of a point's requests. `pool.Clients.run` creates `task`."""
 
     def __init__(self, client: Client, task: dict[str, Any]) -> None:
         self._client, self._task = client, task
@@ -81,13 +81,13 @@ class Part:
         self._unreported.append(row | {"request": index})
         self._finished += 1
         self._failed += "error" in row
-        # Each further request to a server that hangs would cost the whole timeout again.
+        # Stop early if the server hangs. Each further request would wait for the full timeout.
         self._given_up |= row.get("error") == "timeout" and 2 * self._failed > self._finished
 
     async def _watch(self) -> None:
-        """Report the rows, and note how late this loop wakes: tokens wait just as long."""
+        """Report finished requests, and measure the event loop's lag, which also delays tokens."""
         while True:
-            for _ in range(_TICKS_A_REPORT):
+            for _ in range(_TICKS_PER_REPORT):
                 before = monotonic()
                 await asyncio.sleep(_TICK_S)
                 slept = monotonic() - before
@@ -105,7 +105,7 @@ async def _serve() -> None:
     clients: dict[tuple[str, bool], Client] = {}
     while line := await asyncio.to_thread(sys.stdin.buffer.readline):
         task = orjson.loads(line)
-        if "endpoint" not in task:  # only asked to get ready
+        if "endpoint" not in task:  # a request to load the prompts
             Prompts(**task["prompts"]).make(0)
             gc.freeze()
             _report({"done": {}})
@@ -115,7 +115,7 @@ async def _serve() -> None:
             clients[key] = Client(endpoint, task["timeout"])
         client = clients[key]
         client.endpoint = endpoint
-        work = Part(client, task).run() if "requests" in task else client.models()
+        work = LoadGenerator(client, task).run() if "requests" in task else client.models()
         _report({"done": await work})
 
 

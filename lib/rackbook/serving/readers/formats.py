@@ -1,4 +1,4 @@
-"""The result files of genai-perf, aiperf, guidellm and `vllm bench serve`, as points."""
+"""Parsers for the result files of genai-perf, aiperf, guidellm and `vllm bench serve`."""
 
 import csv
 import json
@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rackbook.inputs import files
-from rackbook.serving.points import STATISTICS
+from rackbook.serving.analysis.points import STATISTICS
 
 Point = dict[str, Any]
 
 MAX_CHARACTERS = 2 << 30
 
-# Raw records beside a summary can be huge, and show within this much that they are none.
+# Files of raw records can be huge. A file is skipped if this much of it has none of the _MARKS.
 _HEAD = 16 << 20
 _MARKS = re.compile(r'"(output_(token_)?throughput|benchmarks)"|output token throughput', re.I)
 _TO_MS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "seconds": 1e3}
@@ -28,7 +28,7 @@ _NVIDIA_TIMES = {
 
 
 def read(path: Path) -> list[Point]:
-    """The points in a file, or none where it is no result. A ValueError says how it is damaged."""
+    """Read the points in a file. Other kinds of file have none. A damaged one raises ValueError."""
     with files.open_text(path) as file:
         if not _MARKS.search(file.read(_HEAD)):
             return []
@@ -44,7 +44,7 @@ def read(path: Path) -> list[Point]:
 
 
 def _documents(text: str) -> Iterator[Any]:
-    """One document, a list of them, or several in a row, as `--append-result` leaves them."""
+    """Parse one JSON document, a list of them, or several in a row (from `--append-result`)."""
     decoder, gap, place = json.JSONDecoder(), re.compile(r"\s*"), 0
     while place < len(text):
         document, place = decoder.raw_decode(text, place)
@@ -134,7 +134,7 @@ def _guidellm(benchmark: dict[str, Any], report: dict[str, Any]) -> Point:
         or _at(report, "args.model", "args.backend_kwargs.model"),
         "concurrency": 1 if kind == "synchronous" else _number(strategy, "streams"),
         "rate": _number(strategy, "rate"),
-        # Those that its time limit cut off are neither served nor failed.
+        # Requests that its time limit cut off count as neither successful nor failed.
         "requests": None if done is None else done + (failed or 0),
         "errors": failed,
         "cut_off_share": cut_off_share,
@@ -147,7 +147,7 @@ def _guidellm(benchmark: dict[str, Any], report: dict[str, Any]) -> Point:
         "asked_output_tokens": _number(report, "config.spec.data.0.output_tokens"),
         "in_flight": mean("request_concurrency"),
     }
-    # Its `time_per_output_token_ms` has the prefill in it.
+    # Its `time_per_output_token_ms` includes the prefill, so it is not used.
     times = {
         "ttft_ms": ("time_to_first_token_ms", 1),
         "itl_ms": ("inter_token_latency_ms", 1),
@@ -162,7 +162,7 @@ def _guidellm(benchmark: dict[str, Any], report: dict[str, Any]) -> Point:
 
 
 def _nvidia(metrics: dict[str, Any]) -> Point:
-    """genai-perf and its successor aiperf, which name their metrics alike."""
+    """Parse the metrics of genai-perf or its successor aiperf, which use the same names."""
 
     def mean(*names: str) -> float | None:
         return _number(metrics, *(f"{name}.avg" for name in names))
@@ -193,7 +193,7 @@ def _nvidia_settings(document: dict[str, Any]) -> Point:
     config = _at(document, "input_config") or {}
     phases = config.get("phases") or []
     measured = [p for p in phases if "warmup" not in (_at(p, "kind"), _at(p, "name"))]
-    # The totals of several measured phases belong to no one load.
+    # The totals of several measured phases do not belong to a single load.
     load = measured[0] if len(measured) == 1 else _at(config, "perf_analyzer.stimulus", "loadgen")
     load = load or config
     synthetic = ["datasets.0.prompts.isl.mean", "input.prompt.input_tokens.mean"]
@@ -222,7 +222,7 @@ def _nvidia_csv(text: str, path: Path) -> Iterator[Point]:
     metrics: dict[str, Any] = {}
     columns: list[str] = []
     for label, *cells in filter(None, csv.reader(text.split("\n"), delimiter=header[1])):
-        # The unit is in the last brackets: `Time to First Token (error-adjusted) (ms)` is another.
+        # Only the last brackets hold the unit, as in `Time to First Token (error-adjusted) (ms)`.
         name, unit, *_ = *re.split(r"\((?=[^(]*$)", label.strip().lower()), ""
         if name == "metric":
             columns = [cell.strip().lower().replace("value", "avg") for cell in cells]
@@ -238,7 +238,7 @@ def _nvidia_csv(text: str, path: Path) -> Iterator[Point]:
 
 
 def _read_numbers(metrics: dict[str, Any]) -> None:
-    """The tools write 1,024.21, and a spreadsheet may have made that 1.024,21."""
+    """Normalize numbers. The tools write 1,024.21, but a spreadsheet may save 1.024,21."""
     cells = [(row, key) for row in metrics.values() for key in row if key != "unit"]
     commas = any(re.fullmatch(r"[\d.\s]+,\d\d?", row[key].strip()) for row, key in cells)
     for row, key in cells:
@@ -247,7 +247,7 @@ def _read_numbers(metrics: dict[str, Any]) -> None:
 
 
 def _csv_load(metrics: dict[str, Any], path: Path) -> Point:
-    """A CSV file does not state its load. Its twin in JSON does, and often its folder's name."""
+    """A CSV file does not state its load. Take it from the JSON file beside it, or the path."""
     with suppress(ValueError, OSError):
         for twin in read(path.with_suffix(".json")) if path.suffix != ".json" else ():
             kept = ("model", "concurrency", "rate", "asked_input_tokens", "asked_output_tokens")
@@ -255,6 +255,6 @@ def _csv_load(metrics: dict[str, Any], path: Path) -> Point:
     place = f"{path.resolve().parent.name}/{path.name}"
     if named := re.findall(r"(concurrency|request_rate)[_=-]?(\d+(?:\.\d+)?)", place):
         return {name.removeprefix("request_"): float(number) for name, number in named}
-    # A closed loop stays at its ceiling most of the time.
+    # A closed loop stays at its maximum concurrency most of the time.
     most, usual = (_number(metrics, f"effective_concurrency.{key}") for key in ("max", "p50"))
     return {"concurrency": most} if most and most == usual else {}

@@ -1,15 +1,15 @@
-"""Token counts for answers that came without usage. Chunks are never counted as tokens."""
+"""Token counts for responses without a `usage` field. Chunks are never counted as tokens."""
 
 from typing import Any
 
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import expand_user
-from rackbook.serving.pool import Row
-from rackbook.serving.prompts import Prompts
+from rackbook.serving.measuring.pool import Row
+from rackbook.serving.worker.prompts import Prompts
 
 
 def load_tokenizer(name: str) -> Any:
-    """From a tokenizer.json, a folder that has one, or a model's name on the Hugging Face hub."""
+    """Load a tokenizer.json, a folder that has one, or a model's name on the Hugging Face hub."""
     try:
         from tokenizers import Tokenizer
     except ImportError:
@@ -20,10 +20,10 @@ def load_tokenizer(name: str) -> Any:
             tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
         else:
             tokenizer = Tokenizer.from_pretrained(name)
-    except Exception as error:  # the library raises nothing more exact
+    except Exception as error:  # the library raises no more specific type
         reason = str(error).strip().partition("\n")[0][:200]
         raise UsageError(
-            f"tokenizer: cannot load {name} ({reason}). Name a tokenizer.json."
+            f"tokenizer: cannot load {name} ({reason}). Give the path of a tokenizer.json."
         ) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -31,7 +31,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def count_tokens(rows: list[Row], prompts: Prompts, tokenizer: Any) -> None:
-    """Fill in the counts, and `counted_by`. Call it once a point is over: tokenising is slow."""
+    """Fill in the token counts and `counted_by`. Tokenizing is slow, so call it after a point."""
 
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False))
@@ -40,7 +40,8 @@ def count_tokens(rows: list[Row], prompts: Prompts, tokenizer: Any) -> None:
         if "error" in row:
             continue
         text, asked = row.pop("text", ""), row["asked_output_tokens"]
-        # A server also says `length` at a lower limit of its own. A chunk or a word has a token.
+        # A server also reports `length` when it stops at its own, lower limit. To rule that out,
+        # use a lower bound: each chunk and each word has at least one token.
         at_least = max(row["chunks"], len(text.split()))
         if row["output_tokens"]:
             row["counted_by"] = "usage"

@@ -9,16 +9,16 @@ from typing import Any
 import aiohttp
 import orjson
 
-from rackbook.serving.endpoint import Endpoint
-from rackbook.serving.prompts import Prompt
-from rackbook.serving.stream import Stream, StreamError, complaint
+from rackbook.serving.worker.endpoint import Endpoint
+from rackbook.serving.worker.prompts import Prompt
+from rackbook.serving.worker.stream import Stream, StreamError, error_message
 
 Row = dict[str, Any]
 
 _CONNECT_S = 10
 _IDLE_S = 1.5  # servers close an idle connection after two seconds or more
-_MOST_BODY = 4 << 20
-_SPARE_CHUNKS = 4096  # past the tokens asked for, before a stream counts as endless
+_MAX_BODY_BYTES = 4 << 20
+_SPARE_CHUNKS = 4096  # allowed beyond the requested tokens, before a stream counts as endless
 
 
 class Client:
@@ -31,13 +31,13 @@ class Client:
         if endpoint.keep_alive:
             reuse = {"keepalive_timeout": _IDLE_S}
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, **reuse),  # by default it stops at 100
+            connector=aiohttp.TCPConnector(limit=0, **reuse),  # the default limit is 100
             timeout=aiohttp.ClientTimeout(),
             trace_configs=[trace],
             cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would pin every user to one replica
             headers={
                 "Content-Type": "application/json",
-                "Accept-Encoding": "identity",  # a compressor holds tokens back
+                "Accept-Encoding": "identity",  # compression would delay tokens
                 **endpoint.headers,
             },
         )
@@ -46,16 +46,16 @@ class Client:
         self._connections += 1
 
     async def models(self) -> Row:
-        """The names that the server lists or why it does not, and whether a connection lasted."""
+        """Return the server's model names or an error, and whether a connection was reused."""
         before = self._connections
         return await self._models() | {"reused": self._connections == before}
 
     async def _models(self) -> Row:
         url = self.endpoint.url("/models")
-        patience = aiohttp.ClientTimeout(min(self._timeout, 3 * _CONNECT_S), connect=_CONNECT_S)
+        timeout = aiohttp.ClientTimeout(min(self._timeout, 3 * _CONNECT_S), connect=_CONNECT_S)
         try:
-            async with self.session.get(url, allow_redirects=False, timeout=patience) as response:
-                await _refuse_failure(response)
+            async with self.session.get(url, allow_redirects=False, timeout=timeout) as response:
+                await _raise_for_status(response)
                 listed = orjson.loads(await _read(response))["data"]
                 return {"models": [str(model["id"]) for model in listed]}
         except (StreamError, aiohttp.ClientError, OSError) as error:
@@ -64,7 +64,7 @@ class Client:
             return {"models": []}
 
     async def send(self, prompt: Prompt, due: float | None = None) -> Row:
-        """Time one request: from when it was `due`, so that a late start hides no queue."""
+        """Time one request from when it was `due`, so that a late start does not hide queueing."""
         endpoint, asked = self.endpoint, prompt.output_tokens or 1
         content = prompt.messages if endpoint.api == "chat" else prompt.text
         body = orjson.dumps(endpoint.request(content, asked))
@@ -77,11 +77,11 @@ class Client:
             return row | self._failure(error) | {"end_s": monotonic(), "chunks": len(stream.pieces)}
         details = stream.usage.get("prompt_tokens_details")
         reasoning = _count(stream.usage.get("completion_tokens_details"), "reasoning_tokens") or 0
-        # Some servers stream the reasoning as content. Then there are more chunks than the rest.
+        # Some servers stream reasoning as content. Then chunks outnumber the non-reasoning tokens.
         counted = _count(stream.usage, "completion_tokens") or 0
         shown = stream.shows_reasoning or len(stream.pieces) > counted - reasoning
         unseen = 0 if shown else reasoning
-        # Special tokens, as ignore_eos draws out, take their time and have no text.
+        # With ignore_eos, a response may end in special tokens, which take time but have no text.
         has_textless = counted - unseen > len(stream.pieces)
         last = max(stream.last, stream.ended) if has_textless else stream.last
         row |= {
@@ -94,31 +94,31 @@ class Client:
             "unseen_tokens": unseen,
             "chunks": len(stream.pieces),
             "bursts": stream.bursts,
-            "finish_reason": stream.finish_reason and endpoint.quote(stream.finish_reason),
+            "finish_reason": stream.finish_reason and endpoint.redact(stream.finish_reason),
         }
         return row if row["output_tokens"] else row | {"text": "".join(stream.pieces)}
 
-    async def _receive(self, body: bytes, stream: Stream, most_chunks: int) -> None:
+    async def _receive(self, body: bytes, stream: Stream, max_chunks: int) -> None:
         clock = asyncio.get_running_loop().time
         async with (
             asyncio.timeout(self._timeout) as deadline,
             self.session.post(self.endpoint.url(), data=body, allow_redirects=False) as response,
         ):
-            await _refuse_failure(response)
+            await _raise_for_status(response)
             data = await response.content.readany()
             if data.lstrip().startswith((b"{", b"<")) and "stream" not in response.content_type:
-                raise StreamError("not-streamed", complaint(data + await _read(response)))
+                raise StreamError("not-streamed", error_message(data + await _read(response)))
             renewed = 0.0
             while data:
                 stream.feed(data, monotonic())
                 if stream.done:
                     break
-                # Only text counts as progress, and moving a timer for each chunk is dear.
+                # Only text counts as progress. Resetting the timer for every chunk is too slow.
                 if stream.last > renewed + self._timeout / 20:
                     renewed = stream.last
                     deadline.reschedule(clock() + self._timeout * 1.05)
-                if len(stream.pieces) > most_chunks:
-                    raise StreamError("bad-stream", "the answer goes on far beyond max_tokens")
+                if len(stream.pieces) > max_chunks:
+                    raise StreamError("bad-stream", "the response is far longer than max_tokens")
                 data = await response.content.readany()
             stream.close(monotonic())
             if self.endpoint.keep_alive:  # only a drained connection is reused
@@ -138,24 +138,24 @@ class Client:
         elif isinstance(error, aiohttp.ConnectionTimeoutError):
             kind, message = "connect", f"no connection in {_CONNECT_S} s"
         elif isinstance(error, TimeoutError):
-            kind, message = "timeout", f"no token came for {self._timeout:g} s"
+            kind, message = "timeout", f"no token arrived for {self._timeout:g} s"
         elif isinstance(error, aiohttp.ClientResponseError):
-            kind, message = "bad-stream", f"the answer is not HTTP: {error.message}"
+            kind, message = "bad-stream", f"the response is not HTTP: {error.message}"
         else:
-            kind, message = "disconnected", "the connection closed before the answer was whole"
-        return {"error": kind, "message": self.endpoint.quote(message)}
+            kind, message = "disconnected", "the connection closed before the response ended"
+        return {"error": kind, "message": self.endpoint.redact(message)}
 
 
-async def _refuse_failure(response: aiohttp.ClientResponse) -> None:
-    if 300 <= response.status < 400:  # never followed: the key is for this host alone
+async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
+    if 300 <= response.status < 400:  # not followed, so the key goes to no other host
         raise StreamError("redirect", response.headers.get("Location", "").partition("?")[0])
     if response.status != 200:
-        raise StreamError(f"http-{response.status}", complaint(await _read(response)))
+        raise StreamError(f"http-{response.status}", error_message(await _read(response)))
 
 
 async def _read(response: aiohttp.ClientResponse) -> bytes:
     body = b""
-    while len(body) < _MOST_BODY and (data := await response.content.readany()):
+    while len(body) < _MAX_BODY_BYTES and (data := await response.content.readany()):
         body += data
     return body
 

@@ -1,4 +1,4 @@
-"""From a sweep to its measurement: endpoints measured now, and results read from files."""
+"""`measure`, which joins the endpoints that it measures with the results that it reads."""
 
 import os
 from contextlib import ExitStack
@@ -12,20 +12,30 @@ from rackbook.notebook.progress import Progress
 from rackbook.prose import listing, suggest
 from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder
+from rackbook.record.shared_findings import measured_on_cpu
 from rackbook.run import Run
-from rackbook.serving import points, small_model
-from rackbook.serving.doubts import TEMPLATE_TOKENS
-from rackbook.serving.endpoint import Endpoint, locate
-from rackbook.serving.imported import import_results
-from rackbook.serving.points import Measurement
+from rackbook.serving.analysis import points
+from rackbook.serving.analysis.points import TEMPLATE_TOKENS, Measurement
+from rackbook.serving.measuring import small_model
+from rackbook.serving.measuring.sweeper import Sweeper
+from rackbook.serving.readers.results import import_results
 from rackbook.serving.spec import Sweep
-from rackbook.serving.sweeping import Sweeper
+from rackbook.serving.worker.endpoint import Endpoint, locate
 
 _SMALL_MODEL_TOKENS = 1_000_000  # more would keep it busy for hours
 
 
 def measure(sweep: Sweep, run: Run) -> Measurement:
-    """Measure each `url`, or else the small model, and read the `results` where there are any."""
+    """Measure each `url` of the sweep, and read its `results`. With neither, measure a small model.
+
+    Saves the tables `requests` and `launches` after each load, and returns a Measurement with:
+
+    launches: one row per deployment, load and launch. The main columns are `output_tokens_per_s`,
+        `tokens_per_s_per_gpu`, `tokens_per_s_per_user`, `ttft_ms_p50`, `itl_ms_p50` (also `_mean`,
+        `_p90` and `_p99`), `meets_limits`, `errors`, and `fault` (why the row is invalid, if so).
+    requests: one row per request that was sent, with its times, token counts and `error`.
+    findings: notes on how the results were obtained. `explain` includes them.
+    """
     endpoints = _endpoints(sweep)
     earlier, findings = points.table([]), list[Finding]()
     if sweep.results:
@@ -33,7 +43,7 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
     gpus = _gpus(sweep, [*(endpoint.name for endpoint in endpoints), *earlier["deployment"]])
     job = run.job
 
-    def save() -> None:  # after each point, so that `results` reads even a run that was killed
+    def save() -> None:  # after each point, so that a killed run can still be read
         run.save("requests", sweeper.requests())
         run.save("launches", _launches(sweeper, earlier, gpus, sweep))
 
@@ -49,7 +59,10 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
         if not sweeper.points and earlier.empty:
             run.raise_if_failed()
         if job.launcher == "slurm":
-            text = "The client runs where the notebook does, whatever the launcher. Add --slurm."
+            text = (
+                "`launcher` has no effect here: the client runs on the same machine as the "
+                "notebook. To run both on a compute node, use `rackbook run --slurm`."
+            )
             findings.append(Finding("info", "client-here", text))
     run.environment["imported"] = _origin(endpoints, earlier)
 
@@ -77,7 +90,7 @@ def _endpoints(sweep: Sweep) -> list[Endpoint]:
     ]
     names = [endpoint.name for endpoint in found]
     if len(set(names)) < len(names):
-        raise UsageError("url: two deployments share a host. Name them: one=URL,other=URL.")
+        raise UsageError("url: two deployments have the same host. Name them: one=URL,other=URL.")
     return [replace(endpoint, model=sweep.model) for endpoint in found]
 
 
@@ -94,7 +107,7 @@ def _need_small_model(sweep: Sweep, job: Job, run: Run) -> None:
     requests = sum(sweep.measured(load) + load.requests_in(sweep.warmup) for load in sweep.loads())
     tokens = job.launches * requests * (sweep.input_tokens + sweep.output_tokens)
     if tokens > _SMALL_MODEL_TOKENS:
-        run.skip(f"a sweep of {tokens:,} tokens is too much for the small model. Give a url.")
+        run.skip(f"a sweep of {tokens:,} tokens is too large for the small model. Set `url`.")
     try:
         small_model.fetch(sweep.model or small_model.MODEL)
     except small_model.UnavailableError as error:
@@ -115,8 +128,7 @@ def _start_small_model(
     )
     name = f"{model.rstrip('/').rpartition('/')[2]} on {'CPU' if device == 'cpu' else 'one GPU'}"
     if device == "cpu":
-        text = "These are CPU figures, from a small model. Give a url to measure your deployment."
-        run.add(Finding("info", "cpu", text))
+        run.add(measured_on_cpu("To measure your own deployment, set `url`."))
     endpoint = locate(stack.enter_context(server), sweep.api, {}, sweep.body or {}, "")
     return replace(endpoint, name=name, model=model)
 
@@ -124,5 +136,5 @@ def _start_small_model(
 def _origin(endpoints: list[Endpoint], earlier: pd.DataFrame) -> str:
     parts = [f"Measured {listing(endpoint.name for endpoint in endpoints)}"] if endpoints else []
     if len(earlier):
-        parts.append(f"Figures from files of {listing(earlier['tool'].unique())}")
+        parts.append(f"Results read from files of {listing(earlier['tool'].unique())}")
     return " · ".join(parts)

@@ -1,0 +1,1 @@
+"""Statistics per point. A point is one deployment at one load."""

@@ -1,0 +1,1 @@
+"""The answer and the findings of a report."""

@@ -1,0 +1,1 @@
+"""Running a sweep from the notebook: the server checks, the client processes and the loads."""

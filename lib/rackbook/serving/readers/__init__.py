@@ -1,0 +1,1 @@
+"""Reading earlier runs, and the result files of other load generators."""
