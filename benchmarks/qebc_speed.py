@@ -1,7 +1,7 @@
 """`accelerate` against stock eager, FX plus script and AOTInductor.
 
 26 int8 DLRM tables capped at a million rows, one thread, a new request for every call, and the
-contenders in turns. AOTInductor's library takes a minute or two the first time, and is then cached.
+variants timed in turn. AOTInductor's first build takes a minute or two, and is then cached.
 """
 
 import ctypes
@@ -14,15 +14,16 @@ from statistics import median
 import torch
 
 from measuring import interleaved
-from rackbook.qebc import Lookups, accelerate, memory
-from rackbook.qebc.models import Model
-from rackbook.qebc.traffic import Shape, Traffic
-from rackbook.qebc.variants import Builder
+from rackbook.qebc import Lookups, accelerate
+from rackbook.qebc.worker import memory
+from rackbook.qebc.worker.models import Model
+from rackbook.qebc.worker.traffic import Shape, Traffic
+from rackbook.qebc.worker.variants import Builder
 
 ROUNDS = 15
 CALLS = {(1, 1): 60, (1, 20): 60, (32, 1): 40, (32, 20): 20, (512, 20): 5, (2048, 20): 2}
 
-# The least that any kernel must do on these tables: bring in each row's cache lines.
+# A lower bound for any kernel on these tables: only load the cache lines of each row.
 TOUCH = """
 long touch(const char *tables, const long *starts, const long *ids, long count, long each) {
     long sum = 0;
@@ -48,7 +49,7 @@ def touching(module):
 
 
 def block_us(serve, requests):
-    """The median call of a block, without its first."""
+    """The median latency of a block of calls, without the first call."""
     times = []
     for request in requests():
         start = time.perf_counter()
@@ -58,50 +59,48 @@ def block_us(serve, requests):
 
 
 @torch.inference_mode()
-def compare(contenders, traffic, shape, calls):
+def compare(variants, traffic, shape, calls):
     def requests():
         return [traffic.request(shape) for _ in range(1 + calls)]
 
     request = traffic.request(shape)
-    expected = contenders["eager"](request).values()
+    expected = variants["eager"](request).values()
     for name in ("script", "aot", "accelerated"):
-        assert torch.equal(contenders[name](request).values(), expected), name
-    blocks = {name: partial(block_us, serve, requests) for name, serve in contenders.items()}
+        assert torch.equal(variants[name](request).values(), expected), name
+    blocks = {name: partial(block_us, serve, requests) for name, serve in variants.items()}
     interleaved(blocks, 1)
     return interleaved(blocks, ROUNDS)
 
 
 def main():
     torch.set_num_threads(1)
-    spec, cpu = Lookups(max_rows=1_000_000), torch.device("cpu")
-    model, traffic = Model(spec.capped_tables(), False, cpu, 0), Traffic(spec, cpu, [0])
+    workload, cpu = Lookups(max_rows=1_000_000).workload(), torch.device("cpu")
+    model, traffic = Model(workload.tables, False, cpu, 0), Traffic(workload, cpu, [0])
     example = traffic.request(Shape(4, (20,) * 26))
     builder = Builder(model, "int8", model.quantized("int8"), example)
-    contenders = {name: builder.build(name) for name in ("eager", "script", "aot")}
+    variants = {name: builder.build(name) for name in ("eager", "script", "aot")}
     twin, start = model.quantized("int8"), time.perf_counter()
-    fast = contenders["accelerated"] = accelerate(twin)
+    fast = variants["accelerated"] = accelerate(twin)
     print(f"accelerate took {time.perf_counter() - start:.1f} s: engine {fast.engine}, ", end="")
     print(f"{fast.huge_pages:.0%} on huge pages")
-    contenders |= {"eager, huge pages": twin, "only touch rows": touching(twin)}
+    variants |= {"eager, huge pages": twin, "only touch rows": touching(twin)}
 
-    print(
-        f"\n{'speed-up over eager':<20}{'eager, µs':>10}", *(f"{n:>18}" for n in [*contenders][1:])
-    )
+    print(f"\n{'speed-up over eager':<20}{'eager, µs':>10}", *(f"{n:>18}" for n in [*variants][1:]))
     for (batch, pooling), calls in CALLS.items():
         shape = Shape(batch, (pooling,) * 26)
-        times = compare(contenders, traffic, shape, calls)
+        times = compare(variants, traffic, shape, calls)
         eager = times.pop("eager")
         ratios = [median(map(float.__truediv__, eager, own)) for own in times.values()]
         label = f"{batch} × {pooling}"
         print(f"{label:<20}{median(eager):>10,.0f}", *(f"{ratio:>18.2f}" for ratio in ratios))
 
     buffer = torch.ones(memory.stream_bytes() // 4)
-    in_order = buffer.nbytes / block_us(torch.sum, lambda: [buffer] * 8) / 1e3
+    sequential = buffer.nbytes / block_us(torch.sum, lambda: [buffer] * 8) / 1e3
     ours, touch = (median(times[name]) for name in ("accelerated", "only touch rows"))
     moved = shape.traffic_bytes(model.tables, "int8", pooled=True) / ours / 1e3
-    print(f"\nAt {label}, accelerated takes {ours / shape.lookups * 1e3:.1f} ns a row, ", end="")
+    print(f"\nAt {label}, accelerated takes {ours / shape.lookups * 1e3:.1f} ns per row, ", end="")
     print(f"and only touching the rows {touch / shape.lookups * 1e3:.1f}.")
-    print(f"It moves {moved:.1f} GB/s; memory is read in order at {in_order:.1f}.")
+    print(f"It moves {moved:.1f} GB/s; a sequential read reaches {sequential:.1f} GB/s.")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from torchrec.distributed.benchmark.base import benchmark_model_with_warmup
 from torchrec.distributed.benchmark.embedding_collection_wrappers import _default_func_to_benchmark
 
 from measuring import interleaved
-from rackbook.qebc import Lookups, stopwatch
-from rackbook.qebc.models import Model
-from rackbook.qebc.traffic import Shape, Traffic
+from rackbook.qebc import Lookups
+from rackbook.qebc.worker import timing
+from rackbook.qebc.worker.models import Model
+from rackbook.qebc.worker.traffic import Shape, Traffic
 
 ROUNDS = 20
 CALLS = {(1, 1): 100, (32, 20): 40, (512, 20): 5}
@@ -44,32 +45,32 @@ def theirs_us(eager, requests, repeats=1):
 
 @torch.inference_mode()
 def ours_us(eager, requests):
-    times = [stopwatch.latency_us(eager, it, stopwatch.clock(CPU)) for it in requests]
+    times = [timing.latency_us(eager, it, timing.clock(CPU)) for it in requests]
     return fmean(times[3:])
 
 
 def on_new_requests(timer, eager, traffic, shape, calls):
-    FLUSH.sum()  # or a contender would find the rows that the one before it had cached
+    FLUSH.sum()  # evicts the rows that the previous timer left in the cache
     return timer(eager, [traffic.request(shape) for _ in range(3 + calls)])
 
 
 def main():
     torch.set_num_threads(1)
-    spec = Lookups(max_rows=1_000_000)
-    eager = Model(spec.capped_tables(), False, CPU, 0).quantized("int8")
+    workload = Lookups(max_rows=1_000_000).workload()
+    eager = Model(workload.tables, False, CPU, 0).quantized("int8")
     timers = {"ours": ours_us, "theirs": theirs_us, "replayed": partial(theirs_us, repeats=3)}
     for (batch, pooling), calls in CALLS.items():
         shape = Shape(batch, (pooling,) * 26)
         contenders = {  # with the same seed, and so the same requests
-            name: partial(on_new_requests, timer, eager, Traffic(spec, CPU, [0]), shape, calls)
+            name: partial(on_new_requests, timer, eager, Traffic(workload, CPU, [0]), shape, calls)
             for name, timer in timers.items()
         }
         times = interleaved(contenders, ROUNDS)
         ours = times.pop("ours")
         same, replayed = (median(map(float.__truediv__, it, ours)) for it in times.values())
         print(
-            f"{batch} × {pooling}: ours {median(ours):,.0f} µs a call; theirs is {same:.2f} of "
-            f"that, and {replayed:.2f} where it replays its requests"
+            f"{batch} × {pooling}: ours {median(ours):,.0f} µs per call; theirs is {same:.2f} of "
+            f"that, and {replayed:.2f} when it replays its requests"
         )
 
 

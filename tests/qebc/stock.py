@@ -1,4 +1,4 @@
-"""Small stock modules and their inputs, to hold `accelerate` against."""
+"""Small stock modules and their inputs, to compare `accelerate` with."""
 
 import copy
 from unittest import mock

@@ -1,4 +1,4 @@
-"""`accelerate`, held to the stock module bit for bit."""
+"""`accelerate`, compared with the stock module bit for bit."""
 
 import copy
 import ctypes

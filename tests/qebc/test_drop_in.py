@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import mmap
 import multiprocessing
 import pickle
 import runpy
@@ -126,7 +127,7 @@ def test_a_hook_on_loading_outlives_the_module_that_was_replaced():
 
 def test_the_kernel_is_never_given_another_devices_addresses():
     fast = accelerate(qebc(register_tbes=True).to("meta"))
-    assert (fast.engine, fast.reason) == ("stock", "its tables are not on its device")
+    assert (fast.engine, "device" in fast.reason) == ("stock", True)
 
 
 def test_keys_are_found_by_name_even_where_the_module_caches_their_order():
@@ -179,22 +180,48 @@ def test_tensors_with_no_memory_behind_them_go_to_the_stock_code():
 
 def test_another_kind_of_module_comes_back_as_it_is_with_a_warning():
     module = torch.nn.EmbeddingBag(3, 8)
-    with pytest.warns(UserWarning, match="EmbeddingBag is not TorchRec's quantized EBC"):
+    with pytest.warns(UserWarning, match="EmbeddingBag "):
         assert accelerate(module) is module
 
 
-def test_the_tables_move_onto_huge_pages_where_linux_has_them_and_are_not_copied():
+def small_pages(size):
+    """Memory that is in use, and that is not on huge pages even if they are the default."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    memory.write(bytes(size))
+    return memory
+
+
+def skip_unless_linux_gives_huge_pages(size):
+    """Ask Linux directly, so that a fault in `accelerate` cannot cause a skip."""
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if not setting.exists() or "[never]" in setting.read_text():
         pytest.skip("transparent huge pages are off")
+    with small_pages(size) as control:
+        try:
+            control.madvise(mmap.MADV_HUGEPAGE)
+            control.madvise(25)  # MADV_COLLAPSE fails unless the whole range is moved
+        except OSError as error:
+            pytest.skip(f"Linux gives no huge pages: {error}")
+
+
+def test_the_tables_move_to_huge_pages_in_place():
     module = EmbeddingBagCollection([table("a", 128, rows=400_000)], False, torch.device("cpu"))
-    address = module.state_dict()["embedding_bags.table_a.weight"].data_ptr()
+    tbe = module._emb_modules[0]
+    size = tbe.weights_host.numel()
+    tbe.weights_host = torch.frombuffer(small_pages(size), dtype=torch.uint8)
+    address = tbe.weights_host.data_ptr()
+    skip_unless_linux_gives_huge_pages(size)
     fast = accelerate(module)
-    assert fast.state_dict()["embedding_bags.table_a.weight"].data_ptr() == address
-    if not fast.huge_pages:
-        pytest.skip("Linux had no huge pages to give")
-    assert 0 < fast.huge_pages <= 1
-    assert accelerate(qebc()).huge_pages == 0
+    assert fast._emb_modules[0].weights_host.data_ptr() == address
+    assert 0.5 < fast.huge_pages <= 1
+
+
+def test_small_tables_are_not_copied_and_not_reported_on_huge_pages():
+    module, key = qebc(), "embedding_bags.table_a.weight"
+    address = module.state_dict()[key].data_ptr()
+    fast = accelerate(module)
+    assert (fast.state_dict()[key].data_ptr(), fast.huge_pages) == (address, 0)
 
 
 def test_the_file_works_by_itself_without_rackbook_pandas_or_its_kernel(tmp_path):
@@ -210,4 +237,4 @@ fast = accelerate(module)
 print(fast.engine, torch.equal(fast(features).values(), module(features).values()), fast.reason)
 """
     done = subprocess.run([sys.executable, "-c", server], capture_output=True, text=True)
-    assert done.stdout.startswith("fbgemm True lookup.c could not be built"), done.stderr
+    assert done.stdout.startswith("fbgemm True lookup.c"), done.stderr

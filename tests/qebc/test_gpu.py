@@ -23,14 +23,24 @@ def _cuda_build(monkeypatch):
         pytest.skip("this FBGEMM is the CPU build")
 
 
+def workload(rows, **changes):
+    """Made without `Lookups`, which needs the notebook's packages."""
+    from rackbook.qebc.workload import Table, Workload
+
+    fields = {"tables": [Table(f"table_{index}", rows, 128) for index in range(26)]}
+    fields |= {"dtypes": ["int8"], "batch_sizes": [1, 8192], "pooling": [20], "calls": 20}
+    fields |= {"ragged": False, "weighted": False, "variants": ["eager"], "shards": 1}
+    return Workload(**fields | changes, threads=[1], replicas=None, cores=None)
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_accelerate_gives_the_stock_output_on_a_gpu_with_keys_in_any_order(weighted):
-    from rackbook.qebc import Lookups, accelerate
-    from rackbook.qebc.models import Model
-    from rackbook.qebc.traffic import Shape, Traffic
+    from rackbook.qebc import accelerate
+    from rackbook.qebc.worker.models import Model
+    from rackbook.qebc.worker.traffic import Shape, Traffic
 
-    spec, gpu = Lookups(max_rows=999, ragged=True, weighted=weighted), torch.device("cuda:0")
-    module = Model(spec.capped_tables(), weighted, gpu, 0).quantized("int4")
+    spec, gpu = workload(999, ragged=True, weighted=weighted), torch.device("cuda:0")
+    module = Model(spec.tables, weighted, gpu, 0).quantized("int4")
     fast, request = accelerate(module), Traffic(spec, gpu, [0]).request(Shape(9, (5,) * 26))
     assert fast.engine == "fbgemm"
     for features in (request, request.permute(list(reversed(range(26))))):
@@ -47,14 +57,24 @@ def test_a_cpu_module_that_was_sent_to_a_gpu_without_its_tables_is_left_to_the_s
 
     tables = [EmbeddingBagConfig(9, 16, "table", DataType.INT8, ["feature"])]
     module = quant.EmbeddingBagCollection(tables, False, torch.device("cpu"), register_tbes=True)
-    assert accelerate(module.cuda()).reason == "its tables are not on its device"
+    assert accelerate(module.cuda()).engine == "stock"
 
 
 def test_every_variant_is_right_on_a_gpu_and_its_time_is_the_devices(tmp_path):
-    names = "script,accelerated,table_wise,row_wise,column_wise,qec,aot"
-    arguments = {"meeting": tmp_path.name, "variants": names, "dtypes": "int8", "calls": 20}
-    arguments |= {"batch_sizes": "1,8192", "shards": min(2, torch.cuda.device_count())}
-    task = {"worker": "rackbook.qebc.worker:main", "folder": str(tmp_path), "device": "cuda"}
+    names = [
+        "eager",
+        "script",
+        "accelerated",
+        "table_wise",
+        "row_wise",
+        "column_wise",
+        "qec",
+        "aot",
+    ]
+    path = tmp_path / "workload.npz"
+    workload(100_000, variants=names, shards=min(2, torch.cuda.device_count())).save(path)
+    arguments = {"workload_file": str(path), "run_id": tmp_path.name}
+    task = {"worker": "rackbook.qebc.worker.main:main", "folder": str(tmp_path), "device": "cuda"}
     boot = LIB / "rackbook/launch/rank/boot.py"
     command = [sys.executable, boot, json.dumps(task | {"arguments": arguments})]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)

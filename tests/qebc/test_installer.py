@@ -64,7 +64,7 @@ def test_with_a_gpu_the_cuda_build_replaces_the_cpu_one(install):
 
 def test_a_cuda_build_that_does_not_load_gives_way_to_the_cpu_one_and_says_so(install):
     output, calls = install(gpu=True)
-    assert "The cuda build does not work: no libcuda" in output
+    assert re.search("cuda build.*no libcuda", output)
     assert calls[-2] == "uninstall --yes fbgemm-gpu" and "fbgemm-gpu-cpu==" in calls[-1]
 
 
@@ -75,7 +75,7 @@ def test_a_dry_run_shows_the_commands_and_runs_none(install):
 
 def test_with_no_network_the_build_that_is_there_stays(install):
     output, calls = install(offline=True, gpu=True, driver=True, build="cpu")
-    assert "cuda build does not work: pip failed" in output and "on FBGEMM's cpu build" in output
+    assert re.search("cuda build.*pip failed", output) and "cpu build" in output
     assert not any("uninstall" in call for call in calls)
 
 

@@ -15,12 +15,13 @@ from torchrec.inference.modules import quantize_embeddings
 
 from rackbook.launch.rank import Rank
 from rackbook.launch.rank.protocol import Task
-from rackbook.qebc import Lookups, memory, stopwatch, variants, worker
-from rackbook.qebc.models import Model, relative_error
-from rackbook.qebc.replicas import Replicas
-from rackbook.qebc.spec import BITS, VARIANTS, Load, model_bytes
-from rackbook.qebc.tables import Table
-from rackbook.qebc.traffic import Shape, Traffic
+from rackbook.qebc import Lookups
+from rackbook.qebc.worker import memory, timing, variants
+from rackbook.qebc.worker.main import main
+from rackbook.qebc.worker.models import Model, relative_error
+from rackbook.qebc.worker.replicas import Replicas
+from rackbook.qebc.worker.traffic import Shape, Traffic
+from rackbook.qebc.workload import BITS, VARIANTS, Load, Table, model_bytes
 from support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -29,7 +30,7 @@ SMALL = {"tables": "uniform", "table_count": 2, "max_rows": 9_000}
 
 
 def traffic(**parameters):
-    return Traffic(Lookups(**SMALL | parameters), CPU, [0])
+    return Traffic(Lookups(**SMALL | parameters).workload(), CPU, [0])
 
 
 def test_the_model_is_what_torchrec_makes_of_the_float_one():
@@ -38,7 +39,7 @@ def test_the_model_is_what_torchrec_makes_of_the_float_one():
     floats = EmbeddingBagCollection([model._config(index, "fp32", True) for index in (0, 1)])
     for index, weight in enumerate(floats.state_dict().values()):
         weight.copy_(model.float_rows(index, torch.arange(9_000)))
-    torch.testing.assert_close(model.in_floats(request), floats(request).values())
+    torch.testing.assert_close(model.float_output(request), floats(request).values())
     theirs = quantize_embeddings(torch.nn.Sequential(floats), torch.qint8, inplace=False)
     assert torch.equal(model.quantized("int8")(request).values(), theirs(request).values())
 
@@ -74,7 +75,8 @@ def test_recorded_ids_are_used_in_their_order_and_counted_when_they_run_out(tmp_
     source = traffic(ids=tmp_path / "ids.npz")
     first, second = (source.request(Shape(1, (3, 1))).values().tolist() for _ in range(2))
     assert [(n - first[0]) % 10 for n in first[:3] + second[:3]] == list(range(6))
-    assert (first[3], source.folded, source.passes) == (1, 1, 2)
+    assert (first[3], source.passes) == (1, 2)
+    assert source.request(Shape(1, (1, 1))).values().dtype == torch.int64
 
 
 def test_a_difference_that_is_not_a_number_is_never_small():
@@ -91,7 +93,9 @@ def bench(tmp_path, monkeypatch):
 
     def run(**parameters):
         defaults = {**SMALL, "batch_sizes": "1,3", "pooling": 4, "calls": 5, "dtypes": "int8"}
-        worker.main(Rank(Task(worker="", folder=str(tmp_path))), "a", **defaults | parameters)
+        defaults |= {"threads": 1, "variants": "script,accelerated"}
+        Lookups(**defaults | parameters).workload().save(path := tmp_path / "workload.npz")
+        main(Rank(Task(worker="", folder=str(tmp_path))), str(path), "a")
         lines = next(tmp_path.rglob("*.jsonl")).read_text().splitlines()
         rows = list(map(json.loads, lines))
         return {kind: [r for r in rows if r["kind"] == kind] for kind in ("variant", "timing")}
@@ -120,8 +124,8 @@ def test_torchrecs_row_wise_mean_is_the_sum_of_its_shards_means_and_so_is_not_ti
     assert {row["variant"] for row in found["timing"]} == {"eager", "table_wise"}
 
 
-def test_sharding_fp16_is_refused_in_plain_words(bench):
-    assert "fp16 has none" in bench(variants="row_wise", dtypes="fp16")["variant"][1]["reason"]
+def test_sharding_fp16_is_refused_with_its_cause(bench):
+    assert "scale and bias" in bench(variants="row_wise", dtypes="fp16")["variant"][1]["reason"]
 
 
 def test_each_dtype_has_the_error_that_its_bits_imply(bench):
@@ -152,7 +156,7 @@ def test_a_variant_with_a_wrong_output_is_not_timed(bench):
 
 
 def test_a_model_of_zeros_fails_the_check_against_floats(bench):
-    with mock.patch("rackbook.qebc.models._repeat"):
+    with mock.patch("rackbook.qebc.worker.models._repeat"):
         found = bench(dtypes="int2")
     assert ([row["status"] for row in found["variant"]], found["timing"]) == (["wrong"], [])
 
@@ -164,7 +168,7 @@ def test_variants_take_turns_and_no_timed_request_was_seen_before(bench):
         calls.append((serve, request))
         return 1.0
 
-    with mock.patch("rackbook.qebc.stopwatch.latency_us", timed):
+    with mock.patch("rackbook.qebc.worker.timing.latency_us", timed):
         bench(variants="script", batch_sizes="2", calls=60)
     calls = [(serve, request) for serve, request in calls if serve is not torch.sum]
     assert len({tuple(request.values().tolist()) for _, request in calls}) == len(calls) > 120
@@ -181,7 +185,7 @@ def test_fbgemms_check_of_the_ids_is_not_counted_as_python():
         return check(*arguments, **named)
 
     with mock.patch.object(torch.ops.fbgemm, "bounds_check_indices", slow_check):
-        shares = stopwatch.shares(eager, traffic(), Shape(2, (3, 3)), lambda: clock[0])
+        shares = timing.shares(eager, traffic(), Shape(2, (3, 3)), lambda: clock[0])
     assert shares == {"python_share": 0, "memory_share": 0}
 
 
@@ -196,11 +200,11 @@ def test_replicas_wait_for_each_other_and_are_pinned_to_cores_of_their_own(tmp_p
         other.start()
         join(0)
         other.join()
-    replicas[0].meet(5, among=1, meanwhile=lambda: waits.append("alone"))
-    replicas[0].meet(6, meanwhile=lambda: (waits.append("both"), replicas[1].meet(6)))
+    replicas[0].barrier(5, among=1, meanwhile=lambda: waits.append("alone"))
+    replicas[0].barrier(6, meanwhile=lambda: (waits.append("both"), replicas[1].barrier(6)))
     assert waits == ["both"]
     with mock.patch("os.sched_setaffinity") as pin:
-        replicas[1].take_cores(Load(threads=2, replicas=2))
+        replicas[1].pin(Load(threads=2, replicas=2))
     assert {tuple(call.args[1]) for call in pin.call_args_list} == {(4, 5)}
 
 

@@ -1,11 +1,11 @@
-"""`rackbook install`: what a notebook needs that pip cannot choose by itself."""
+"""`rackbook install`: install packages whose versions must match the installed torch."""
 
 import sys
 
 import click
 
 from rackbook.cli import terminal
-from rackbook.cli.commands import rackbook
+from rackbook.cli.options import rackbook
 
 
 @rackbook.command()
@@ -14,12 +14,14 @@ from rackbook.cli.commands import rackbook
     "--build",
     type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
     default="auto",
-    help="FBGEMM's build. auto is cuda where there is a GPU.",
+    help="Which FBGEMM build to install. auto uses cuda if there is a GPU.",
 )
-@click.option("--python", metavar="PATH", help="Install for this interpreter. [rackbook's own]")
-@click.option("--dry-run", is_flag=True, help="Show the pip commands, and run none.")
+@click.option(
+    "--python", metavar="PATH", help="Python interpreter to install into. Default: rackbook's own."
+)
+@click.option("--dry-run", is_flag=True, help="Show the pip commands without running them.")
 def install(notebook: str, build: str, python: str | None, dry_run: bool) -> None:
-    """Install the TorchRec and FBGEMM that match your torch, which stays as it is."""
+    """Install TorchRec and FBGEMM to match your torch, without changing torch."""
     from rackbook.qebc import installer
 
     installer.install(python or sys.executable, build, dry_run=dry_run, say=terminal.line)

@@ -1,4 +1,4 @@
-"""A faster drop-in for TorchRec's quantized EmbeddingBagCollection.
+"""A faster drop-in replacement for TorchRec's quantized EmbeddingBagCollection.
 
     fast = accelerate(module)
     fast(features)  # the same KeyedTensor as module(features)
@@ -30,21 +30,22 @@ _BITS = {"INT2": 2, "INT4": 4, "INT8": 8, "FP16": 16, "FP32": 32}
 _INTEGERS = {torch.int32: 4, torch.int64: 8}
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25  # since Linux 6.1
-_PF_FORKNOEXEC = 0x40  # Linux's mark on a process that was forked, in /proc/self/stat
+_PF_FORKNOEXEC = 0x40  # the flag of a forked process in /proc/self/stat
 
 
 def accelerate(module: torch.nn.Module) -> torch.nn.Module:
-    """A module with the call, the output and the state_dict of the QEBC given.
+    """Return a faster module with the same call, output and state_dict as the given QEBC.
 
-    Memory: the two share their tables, and nothing is copied. A call borrows 8 bytes a bag, and
-    8 an id for 256 bags at a time. Weights loaded into either module serve both at once.
+    Memory: the two modules share their tables, and nothing is copied. Weights loaded into either
+    module apply to both. A call temporarily uses 8 bytes per bag, plus 8 bytes per id for 256 bags
+    at a time.
 
-    Huge pages: Linux is asked to move the tables onto them, in place, which takes under a second
-    a GB. `.huge_pages` is the share that got there. Call this before a server forks.
+    Huge pages: Linux is asked to move the tables to huge pages in place, which takes under a second
+    per GB. `.huge_pages` is the fraction that was moved. Call this before a server forks.
 
-    `.engine` is `rackbook` (lookup.c, compiled now), `fbgemm` (its operator, called directly) or
-    `stock`, and `.reason` says why it is not the first. A call that the engine does not take, such
-    as one with an id outside its table, goes to the stock code. Any thread may call at any time.
+    `.engine` is `rackbook` (lookup.c, compiled by this call), `fbgemm` (its operator, called
+    directly) or `stock`. If it is not `rackbook`, `.reason` says why. A call that the engine does
+    not support, such as one with an id out of range, runs the stock code. Calls are thread-safe.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"accelerate takes a quantized EmbeddingBagCollection, not {module!r:.80}")
@@ -52,14 +53,16 @@ def accelerate(module: torch.nn.Module) -> torch.nn.Module:
         return module
     if (kind := _KINDS.get(type(module))) is None:
         name = f"{type(module).__module__}.{type(module).__qualname__}"
-        warnings.warn(f"{name} is not TorchRec's quantized EBC, and stays as it is.", stacklevel=2)
+        warnings.warn(
+            f"{name} is not TorchRec's quantized EBC, so it is not changed.", stacklevel=2
+        )
         return module
     fast: Accelerated = kind.__new__(kind)
-    # Its own hooks and lists of children, which lead to the same tables.
+    # The new module gets its own hooks and lists of children, but shares the tables.
     for name, value in vars(module).items():
         fast.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    fast.__dict__["_source"] = module  # torch's load hooks hold it weakly, and fail once it is gone
-    # With this, the stock code would take every call's keys to be in the first call's order.
+    fast.__dict__["_source"] = module  # torch's load hooks have only a weak reference to it
+    # If this is set, the stock code assumes that every call has the first call's key order.
     setattr(fast, "__cache_features_order", False)
     fast.lookup()
     return fast
@@ -84,12 +87,12 @@ class Accelerated(stock.EmbeddingBagCollection):  # type: ignore[misc]
 
     @property
     def huge_pages(self) -> float:
-        """The share of the tables' bytes that lie on huge pages now."""
+        """The fraction of the tables' bytes that are currently on huge pages."""
         held = self.lookup().held
         return sum(map(_bytes_on_huge_pages, held)) / max(1, sum(map(torch.numel, held)))
 
     def lookup(self) -> "_Lookup":
-        """The lookup, made again where the tables have been moved, replaced, pruned or hooked."""
+        """Return the lookup. It is rebuilt if the tables were moved, replaced, pruned or hooked."""
         lookup, state = self._lookup, [_state(tbe) for tbe in self._emb_modules]
         if lookup is None or lookup.state != state:
             lookup = self._lookup = _Lookup(self, state)
@@ -110,7 +113,7 @@ _KINDS = {
 
 
 def _is_tracing() -> bool:
-    """A tracer would not see what lookup.c does, and its tensors may have no memory behind them."""
+    """A tracer would not see what lookup.c does, and its tensors may have no storage."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
@@ -120,7 +123,7 @@ def _is_tracing() -> bool:
 
 
 def _state(tbe: Any) -> tuple[int, int, bool]:
-    """Where its tables lie, and whether its own `forward` does more than look them up."""
+    """The addresses of the tables, and whether `forward` does more than a plain lookup."""
     buffers = tbe._buffers  # ten times as fast as through the module's attributes
     does_more = (
         tbe.index_remapping_hash_table_cpu is not None
@@ -133,15 +136,17 @@ def _state(tbe: Any) -> tuple[int, int, bool]:
 
 
 class _Lookup:
-    """What a module's calls have in common. A call changes nothing here but the memo of plans."""
+    """The state that a module's calls share. A call changes only the cache of plans."""
 
     def __init__(self, module: Accelerated, state: list[tuple[int, int, bool]]) -> None:
-        tbes = module._emb_modules  # FBGEMM's table-batched embeddings: one a pooling mode
+        tbes = module._emb_modules  # FBGEMM's table-batched embeddings: one per pooling mode
         self.state, self.weighted = state, module.is_weighted()
         self.dtype, self.width = module.output_dtype(), sum(module._length_per_key)
-        self.held = [tbe.weights_host for tbe in tbes]  # alive for as long as a call may read them
+        self.held = [tbe.weights_host for tbe in tbes]  # keeps them alive while a call reads them
         self.engine = "stock"
-        self.reason = next(filter(None, map(_obstacle, tbes)), "") if tbes else "it has no tables"
+        self.reason = (
+            next(filter(None, map(_unsupported, tbes)), "") if tbes else "it has no tables"
+        )
         if self.reason:
             return
         self.device, self.tbe = _weights(tbes[0]).device, tbes[0]
@@ -150,7 +155,7 @@ class _Lookup:
         try:
             features = [feature for tbe in tbes for feature in _features(tbe)]
             if self.dtype not in _FORMATS:
-                raise NotImplementedError(f"lookup.c does not write {self.dtype}")
+                raise NotImplementedError(f"lookup.c does not support {self.dtype} output")
             self.kernel, self.count = _compiled(), len(features)
             self.engine, plan = "rackbook", partial(_layout, features)
         except NotImplementedError as error:
@@ -159,7 +164,7 @@ class _Lookup:
         self.plan = lru_cache(64)(partial(plan, module._feature_names))
 
     def __call__(self, features: KeyedJaggedTensor) -> Any:
-        """The pooled values, or None for a call that the stock code should answer or refuse."""
+        """Return the pooled values, or None if the stock code must handle this call."""
         if self.engine == "stock" or features.variable_stride_per_key():
             return None
         keys, ids, lengths = tuple(features.keys()), features.values(), features.lengths()
@@ -232,12 +237,12 @@ def _weights(tbe: Any) -> Any:
     return tbe.weights_host if tbe.host_size else tbe.weights_dev
 
 
-def _obstacle(tbe: Any) -> str:
-    """Why only the stock code can serve these tables, if that is so."""
+def _unsupported(tbe: Any) -> str:
+    """Why these tables need the stock code, or an empty string if they do not."""
     if type(tbe) is not stock.IntNBitTableBatchedEmbeddingBagsCodegen or tbe.uvm_size:
         return "its tables are virtual or cached"
     if not tbe.weight_initialized or _weights(tbe).is_meta:
-        return "its tables are absent"
+        return "its tables are not initialized"
     if _weights(tbe).device != tbe.D_offsets.device:  # `to` moves the buffers, and not the tables
         return "its tables are not on its device"
     if _state(tbe)[2]:
@@ -248,13 +253,13 @@ def _obstacle(tbe: Any) -> str:
 
 
 def _features(tbe: Any) -> list[tuple[int, ...]]:
-    """For each feature: its table's address, rows, bytes a row, bits and dim, and if a mean."""
+    """For each feature: its table's address, rows, bytes per row, bits, dim and mean flag."""
     if not _weights(tbe).is_cpu:
-        raise NotImplementedError("lookup.c is for CPUs")
+        raise NotImplementedError("lookup.c runs only on CPUs")
     views, tables = tbe.split_embedding_weights_with_scale_bias(0), []
     for (name, rows, dim, kind, _), (view, *_) in zip(tbe.embedding_specs, views, strict=True):
         if kind.name not in _BITS or dim < 8 or tbe.scale_bias_size_in_bytes != 4:
-            raise NotImplementedError(f"lookup.c does not read {name}: {dim} × {kind.name}")
+            raise NotImplementedError(f"lookup.c cannot read {name}: {dim} × {kind.name}")
         tables.append((view.data_ptr(), rows, view.shape[1], _BITS[kind.name], dim))
     return [(*tables[at], tbe.pooling_mode.name == "MEAN") for at in tbe.feature_table_map]
 
@@ -267,7 +272,7 @@ def _operands(tbe: Any) -> tuple[Any, ...]:
         tbe.max_int2_D, tbe.max_int4_D, tbe.max_int8_D, tbe.max_float16_D, tbe.max_float32_D,
     )  # fmt: skip
     after = (
-        tbe.output_dtype, None, None, tbe.row_alignment,  # no cache, and no places in one
+        tbe.output_dtype, None, None, tbe.row_alignment,  # no cache weights or locations
         tbe.max_float8_D, tbe.fp8_exponent_bits, tbe.fp8_exponent_bias,
     )  # fmt: skip
     return tbe.rows_per_table, tbe.bounds_check_warning, before, after
@@ -275,7 +280,7 @@ def _operands(tbe: Any) -> tuple[Any, ...]:
 
 @cache
 def _compiled() -> Callable[..., int]:
-    """lookup.c's `pool`. It takes a second, and no file stays behind to go stale."""
+    """Compile lookup.c and return its `pool` function. This takes a second and leaves no file."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         raise NotImplementedError("lookup.c needs an x86-64 CPU with AVX2")
     compiler = shlex.split(os.environ.get("CC") or "cc")
@@ -288,12 +293,12 @@ def _compiled() -> Callable[..., int]:
                 subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
                 pool = ctypes.CDLL(library).pool
         except (OSError, subprocess.SubprocessError) as error:
-            said = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+            message = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
         else:
             address, number = ctypes.c_void_p, ctypes.c_int64
             pool.argtypes = [address if kind == "p" else number for kind in "pnnnpnnpnppnn"]
             return pool
-    raise NotImplementedError(f"lookup.c could not be built; install gcc, or set CC ({said})")
+    raise NotImplementedError(f"lookup.c could not be built; install gcc, or set CC ({message})")
 
 
 def _was_forked() -> bool:
@@ -303,7 +308,7 @@ def _was_forked() -> bool:
     return False
 
 
-# In a forked child OpenMP would wait for ever for its parent's threads, even for those of torch.
+# In a forked child, OpenMP would wait forever for the parent's threads, including torch's.
 _UNFORKED = None if _was_forked() else os.getpid()
 
 
@@ -314,7 +319,7 @@ def _whole_pages(weights: torch.Tensor) -> range:
 
 def _ask_for_huge_pages(weights: torch.Tensor) -> None:
     with suppress(OSError):
-        # MADV_COLLAPSE would overrule an administrator's `never`.
+        # MADV_COLLAPSE would override the system setting `never`.
         setting = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
         if (pages := _whole_pages(weights)) and "[never]" not in setting:
             where = ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages))

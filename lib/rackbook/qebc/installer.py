@@ -1,4 +1,4 @@
-"""Installing the TorchRec and FBGEMM that match a torch, and leaving that torch as it is."""
+"""Installing the TorchRec and FBGEMM versions that match torch, without changing torch."""
 
 import json
 import re
@@ -11,11 +11,11 @@ from typing import NamedTuple
 from rackbook.errors import Error
 
 # TorchRec requires FBGEMM's CUDA build, which cannot be imported without a driver. So it is
-# installed without its requirements, and these are the others.
-_IMPORTED = ["numpy", "pyre-extensions", "pyyaml", "tensordict", "torchmetrics", "tqdm"]
+# installed without its requirements, and these are its other requirements.
+_REQUIREMENTS = ["numpy", "pyre-extensions", "pyyaml", "tensordict", "torchmetrics", "tqdm"]
 _PACKAGES = {"cuda": "fbgemm-gpu", "cpu": "fbgemm-gpu-cpu"}
 
-_LOOK = """
+_PROBE = """
 import json
 from importlib import metadata
 import torch
@@ -37,16 +37,16 @@ print(json.dumps([metadata.version("torch"), gpu, present, build, fault]))
 class Environment(NamedTuple):
     torch: str
     has_gpu: bool
-    present: list[str]  # FBGEMM's packages, which write to the same files
-    build: str  # of an FBGEMM that works with TorchRec: cpu or cuda
-    fault: str  # why there is none
+    present: list[str]  # installed FBGEMM packages, which overwrite each other's files
+    build: str  # cpu or cuda if FBGEMM and TorchRec work, otherwise empty
+    fault: str  # why they do not work
 
 
 def release_for(torch: str) -> str:
-    """TorchRec and FBGEMM share a version, and have one for each torch: 1.0 is for 2.5."""
+    """The version of TorchRec and FBGEMM for a version of torch. 1.0 is for torch 2.5."""
     match = re.match(r"2\.(\d+)", torch)
     if not match or int(match[1]) < 4:
-        raise Error(f"no TorchRec is known to match torch {torch}. It takes torch 2.4 or later.")
+        raise Error(f"no known TorchRec matches torch {torch}. Use torch 2.4 or later.")
     return "0.8" if match[1] == "4" else f"1.{int(match[1]) - 5}"
 
 
@@ -54,9 +54,9 @@ def commands(python: str, found: Environment, build: str, folder: str) -> list[l
     pip, release = [python, "-m", "pip"], release_for(found.torch)
     wanted = [f"torchrec=={release}.*", f"{_PACKAGES[build]}=={release}.*"]
     return [
-        # With torch pinned, pip fails where it would otherwise replace it.
-        [*pip, "install", "--no-warn-conflicts", f"torch=={found.torch}", *_IMPORTED],
-        # Fetched first, so that a node with no network keeps the build that it has.
+        # With torch pinned, pip fails instead of replacing it.
+        [*pip, "install", "--no-warn-conflicts", f"torch=={found.torch}", *_REQUIREMENTS],
+        # Download first, so that a node without a network keeps its current build.
         [*pip, "download", "--no-deps", "--dest", folder, *wanted],
         *([[*pip, "uninstall", "--yes", *found.present]] if found.present else []),
         [*pip, "install", "--no-deps", "--no-index", "--find-links", folder, *wanted],
@@ -64,36 +64,39 @@ def commands(python: str, found: Environment, build: str, folder: str) -> list[l
 
 
 def install(python: str, build: str, *, dry_run: bool, say: Callable[[str], None]) -> None:
-    """`build` is cpu, cuda, or auto: CUDA where there is a GPU and that build works, else CPU."""
-    found = look(python)
-    usual = ["cuda", "cpu"] if found.has_gpu else [found.build or "cpu"]
-    for each in usual if build == "auto" else [build]:
+    """`build` is cpu, cuda or auto. If there is a GPU, auto tries CUDA first and then CPU."""
+    found = probe(python)
+    candidates = ["cuda", "cpu"] if found.has_gpu else [found.build or "cpu"]
+    for each in candidates if build == "auto" else [build]:
         if found.build == each:
             say(f"TorchRec already works with torch {found.torch}, on FBGEMM's {each} build.")
             return
-        say(f"For torch {found.torch}: TorchRec {release_for(found.torch)}, and the {each} build.")
+        say(f"torch {found.torch} needs TorchRec {release_for(found.torch)} ({each} build):")
         with tempfile.TemporaryDirectory(prefix="torchrec-") as folder:
             steps = commands(python, found, each, folder)
             say("\n".join(f"  {shlex.join(step)}" for step in steps))
             if dry_run:
                 return
             failed = any(subprocess.run(it, stdin=subprocess.DEVNULL).returncode for it in steps)
-        found = look(python)
+        found = probe(python)
         if not failed and found.build:
             say(f"TorchRec works, on FBGEMM's {found.build} build. torch is still {found.torch}.")
             return
-        fault = "pip failed, as it says above" if failed else found.fault
+        fault = "pip failed (see its output above)" if failed else found.fault
         say(f"The {each} build does not work: {fault}.")
     raise Error(
         f"no working TorchRec was installed for torch {found.torch}. FBGEMM must be built for the "
-        "same torch and CUDA; PIP_INDEX_URL chooses an index with other builds."
+        "same torch and CUDA versions. Set PIP_INDEX_URL to an index that has such a build."
     )
 
 
-def look(python: str) -> Environment:
-    """Ask a fresh process, since a build for another torch can crash the one that loads it."""
-    blind = _LOOK.replace("import fbgemm_gpu, torchrec.quant", "raise OSError('it crashes')")
-    for script in (_LOOK, blind):
+def probe(python: str) -> Environment:
+    """Inspect `python` in a new process, because a build for another torch can crash on import."""
+    without_import = _PROBE.replace(
+        "import fbgemm_gpu, torchrec.quant",
+        "raise OSError('importing FBGEMM or TorchRec crashes Python')",
+    )
+    for script in (_PROBE, without_import):
         try:
             done = subprocess.run([python, "-c", script], capture_output=True, text=True)
         except OSError as error:

@@ -1,8 +1,8 @@
 /* Pooled lookup in FBGEMM's quantized tables, for x86-64 with AVX2. accelerated.py compiles it.
  *
- * The arithmetic is FBGEMM's, step for step, so that the results have the same bits. What differs
- * is the way to the rows. A tile of bags at a time, ids are checked and turned into addresses, so
- * that prefetching runs on across the ends of bags and tables.
+ * The arithmetic is the same as FBGEMM's, so the results are bit-identical. Only the memory access
+ * differs. The ids of a tile of bags are first checked and converted to addresses, so that
+ * prefetching can continue across the ends of bags and tables.
  */
 #include <immintrin.h>
 #include <stdint.h>
@@ -19,9 +19,9 @@ enum {
     AHEAD = 16,             /* rows between a prefetch and its use */
     BURST = 8,              /* rows whose pages are looked up together */
     TILE = 256,             /* bags whose ids are resolved together; a thread's piece of work */
-    IDS_A_THREAD = 4096,    /* fewer do not pay for waking one */
+    IDS_PER_THREAD = 4096,  /* with fewer, waking a thread costs more than it saves */
     HUGE_PAGE = 2 << 20,
-    LARGE_OUTPUT = 4 << 20, /* bytes, from which it is written past the cache and on huge pages */
+    LARGE_OUTPUT = 4 << 20, /* bytes; a larger output bypasses the cache and uses huge pages */
 };
 enum { FLOAT32, FLOAT16, BFLOAT16, STREAMED_FLOAT32 };
 
@@ -63,7 +63,7 @@ INLINE __m256 unpack(Row at, int bits) {
     if (bits == 16) return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at));
     if (bits == 8)
         return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)at)));
-    int32_t word; /* it ends with the values; of int2's, the first half belongs to those before */
+    int32_t word; /* ends with the values; for int2, its first half holds earlier data */
     memcpy(&word, at + bits - 4, 4);
     __m256i shifts = bits == 4 ? _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)
                                : _mm256_setr_epi32(16, 18, 20, 22, 24, 26, 28, 30);
@@ -188,8 +188,8 @@ static int accumulate(const void *lengths, int64_t length_bytes, int64_t count, 
     return sum == id_count;
 }
 
-/* A large output is often memory never touched, whose page faults can take as long as the lookup.
- * And written in the usual way, it would push rows out of the cache. */
+/* A large output is often newly mapped memory, whose page faults can take as long as the lookup.
+ * Ordinary stores to it would also evict rows from the cache. */
 static void prepare_if_large(Output *out, const Feature *features, int64_t count, int64_t batch) {
     uintptr_t begin = (uintptr_t)out->values;
     uintptr_t end = begin + batch * out->width * (out->format == FLOAT32 ? 4 : 2);
@@ -201,7 +201,7 @@ static void prepare_if_large(Output *out, const Feature *features, int64_t count
     if (whole_lines) out->format = STREAMED_FLOAT32;
 }
 
-/* Fill `values`, or return 0 where an id is outside its table or the lengths do not fit the ids. */
+/* Fill `values`, or return 0 if an id is out of range or the lengths do not match the ids. */
 int pool(const Feature *features, int64_t count, int64_t keys, int64_t batch, const void *ids,
          int64_t id_bytes, int64_t id_count, const void *lengths, int64_t length_bytes,
          const float *weights, void *values, int64_t format, int64_t threads) {
@@ -211,7 +211,7 @@ int pool(const Feature *features, int64_t count, int64_t keys, int64_t batch, co
         Input in = {ids, weights, offsets, id_bytes, batch};
         Output out = {values, features[count - 1].column + features[count - 1].dim, format};
         prepare_if_large(&out, features, count, batch);
-        threads = id_count < IDS_A_THREAD ? 1 : MIN(threads, id_count / IDS_A_THREAD);
+        threads = id_count < IDS_PER_THREAD ? 1 : MIN(threads, id_count / IDS_PER_THREAD);
 #pragma omp parallel for schedule(dynamic) reduction(& : good) num_threads(threads)
         for (int64_t begin = 0; begin < bags; begin += TILE)
             good &= pool_tile(features, in, begin, MIN(TILE, bags - begin), out);

@@ -1,49 +1,48 @@
-"""What to measure."""
+"""The parameters of the benchmark, with their defaults and checks."""
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
+
+import numpy as np
 
 from rackbook.errors import UsageError
 from rackbook.inputs import sheets
 from rackbook.inputs.paths import expand_user
-from rackbook.inputs.spec import FieldError, convert_fields
+from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.values import between, choose, split
 from rackbook.prose import squash
-from rackbook.qebc import recorded
-from rackbook.qebc.tables import (
-    DLRM_ROWS,
-    MAX_DIM,
-    MAX_POOLING,
-    MAX_ROWS,
-    MAX_TABLES,
-    Table,
-    read_tables,
-)
+from rackbook.qebc.readers.ids import check_ids, read_ids
+from rackbook.qebc.readers.tables import MAX_DIM, MAX_POOLING, MAX_ROWS, MAX_TABLES, read_tables
+from rackbook.qebc.workload import BITS, MAX_CPUS, VARIANTS, Table, Workload
 
-BITS = {"int8": 8, "int4": 4, "int2": 2, "fp16": 16}
-UNSHARDED = ("eager", "script", "accelerated", "compile", "aot")
-SHARDINGS = ("table_wise", "row_wise", "column_wise")
-UNPOOLED = ("qec", *(f"qec_{sharding}" for sharding in SHARDINGS))
-VARIANTS = (*UNSHARDED, *SHARDINGS, *UNPOOLED)
-
-MAX_CPUS = 4_096
 MAX_CASES = 2_000
-_QUICK_ROWS = 100_000
+_DEFAULT_MAX_ROWS = 100_000
 _ALIASES = {"fx": "script", "fx_script": "script", "ours": "accelerated", "aoti": "aot"}
 _ALIASES |= {"accelerate": "accelerated", "aot_inductor": "aot", "torch.compile": "compile"}
 
+# Criteo's 26 categorical features, as in torchrec/distributed/benchmark/base.py.
+_DLRM_ROWS = (
+    4_833_188, 36_746, 17_245, 7_413, 20_243, 3, 7_114, 1_441, 62, 29_275_261, 1_572_176, 345_138,
+    10, 2_209, 11_267, 128, 4, 974, 14, 48_937_457, 11_316_796, 40_094_537, 452_104, 12_606, 104,
+    35,
+)  # fmt: skip
 
-def _several(one: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+
+def _list_of(convert_item: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
     def convert(value: Any) -> tuple[Any, ...]:
         if not (items := split(value)):
-            raise UsageError("it needs at least one value.")
-        return tuple(dict.fromkeys(map(one, items)))
+            raise UsageError("give at least one value.")
+        return tuple(dict.fromkeys(map(convert_item, items)))
 
     return convert
+
+
+def _row_count(value: Any) -> int:
+    return between(1, MAX_ROWS)(sheets.count(value))
 
 
 def _dtype(value: Any) -> str:
@@ -63,8 +62,7 @@ def _word_or_file(*words: str) -> Callable[[Any], str]:
             return squash(str(value))
         if not expand_user(str(value)).is_file():
             raise UsageError(
-                f"{str(value)!r} is not {' or '.join(words)}, and no such file is found from "
-                f"{Path.cwd()}."
+                f"{str(value)!r} is not {', '.join(words)} or a file (relative to {Path.cwd()})."
             )
         return str(value)
 
@@ -78,39 +76,62 @@ def _cores(value: Any) -> str | tuple[int, ...]:
     for item in split(value):
         match = re.fullmatch(r"(\d{1,4})(?: *[-–] *(\d{1,4}))?", str(item))
         if not match or not int(match[1]) <= int(match[2] or match[1]) < MAX_CPUS:
-            raise UsageError(f"{item!r} names no cores. Write them like 0-3,8, or say all.")
+            raise UsageError(f"{item!r} is not a list of cores. Write it like 0-3,8, or use all.")
         cores += range(int(match[1]), int(match[2] or match[1]) + 1)
     return tuple(dict.fromkeys(cores))
 
 
-class Load(NamedTuple):
-    threads: int
-    replicas: int
-
-
+@documented
 @dataclass(frozen=True, kw_only=True)
 class Lookups:
-    """A model, its traffic and the ways to serve it. The notebook explains each field."""
+    """What to measure: a model's embedding tables, its requests, and the ways to serve them."""
 
-    tables: Annotated[str, _word_or_file("dlrm", "uniform")] = "dlrm"
-    max_rows: Annotated[int, lambda value: between(1, MAX_ROWS)(sheets.count(value))] | None = None
-    table_count: Annotated[int, between(1, MAX_TABLES)] = 26
-    dim: Annotated[int, between(1, MAX_DIM)] = 128
-    dtypes: Annotated[tuple[str, ...], _several(_dtype)] = tuple(BITS)
-    batch_sizes: Annotated[tuple[int, ...], _several(between(1, 1 << 20))] = (1, 8, 32)
-    pooling: Annotated[tuple[int, ...], _several(between(1, MAX_POOLING))] = (20,)
-    ragged: bool = False
-    weighted: bool = False
-    ids: Annotated[str, _word_or_file("uniform", "zipf")] = "uniform"
-    zipf_exponent: float = 1.05
-    variants: Annotated[tuple[str, ...], _variants] = ("eager", "script", "accelerated")
-    shards: Annotated[int, between(1, 64)] = 2
-    threads: Annotated[tuple[int, ...], _several(between(1, 1_024))] = (1,)
-    replicas: Annotated[tuple[int, ...], _several(between(1, 256))] | None = None
-    cores: Annotated[Any, _cores] | None = None
-    calls: Annotated[int, between(5, 1_000_000)] = 100
-    p99_limit_ms: float = 5
-    max_error: float = 0.01
+    tables: Annotated[str, _word_or_file("dlrm", "uniform")] = parameter(
+        "dlrm", "dlrm (its 26 tables), uniform, or a CSV or YAML file with name, rows and dim."
+    )
+    max_rows: Annotated[int, _row_count] | None = parameter(
+        None, "Maximum rows per table. Default: 100,000, or no limit for tables from a file."
+    )
+    table_count: Annotated[int, between(1, MAX_TABLES)] = parameter(
+        26, "Number of uniform tables. Each has max_rows rows."
+    )
+    dim: Annotated[int, between(1, MAX_DIM)] = parameter(
+        128, "Embedding dimension of the dlrm and uniform tables."
+    )
+    dtypes: Annotated[tuple[str, ...], _list_of(_dtype)] = parameter(
+        "int8,int4,int2,fp16", "Data types. Sharding, QEC and scaling use only the first."
+    )
+    batch_sizes: Annotated[tuple[int, ...], _list_of(between(1, 1 << 20))] = parameter(
+        "1,8,32", "Samples per call."
+    )
+    pooling: Annotated[tuple[int, ...], _list_of(between(1, MAX_POOLING))] = parameter(
+        "20", "Pooling factors: the number of ids per sample and table."
+    )
+    ragged: bool = parameter(False, "Vary the number of ids from 0 to twice the pooling factor.")
+    weighted: bool = parameter(False, "Give each id a weight.")
+    ids: Annotated[str, _word_or_file("uniform", "zipf")] = parameter(
+        "uniform", "Distribution of ids: uniform, zipf, or a CSV or .npz file of recorded ids."
+    )
+    zipf_exponent: float = parameter(1.05, "Skew of zipf ids. A larger value is more skewed.")
+    variants: Annotated[tuple[str, ...], _variants] = parameter(
+        "script,accelerated,table_wise,row_wise,column_wise,qec",
+        "Implementations to compare with eager, the stock module. Also: compile, aot or all.",
+    )
+    shards: Annotated[int, between(1, 64)] = parameter(2, "Number of shards per sharded variant.")
+    threads: Annotated[tuple[int, ...], _list_of(between(1, 1_024))] = parameter(
+        "1,2", "Threads per replica. Values after the first are used only to measure scaling."
+    )
+    replicas: Annotated[tuple[int, ...], _list_of(between(1, 256))] | None = parameter(
+        None, "Processes per node, listed like threads. Default: 1,2,4... up to the ranks per node."
+    )
+    cores: Annotated[Any, _cores] | None = parameter(
+        None, "Cores to pin the replicas to: all, or a list such as 0-3,8. Default: no pinning."
+    )
+    calls: Annotated[int, between(5, 1_000_000)] = parameter(
+        100, "Timed calls per case and launch. p99 latency needs at least 100."
+    )
+    p99_limit_ms: float = parameter(5, "Limit on p99 latency when choosing the best throughput.")
+    max_error: float = parameter(0.01, "Largest quantization error of a recommended dtype.")
 
     def __post_init__(self) -> None:
         convert_fields(self)
@@ -121,8 +142,8 @@ class Lookups:
         if math.prod(map(len, lists)) > MAX_CASES:
             raise FieldError(
                 "batch_sizes",
-                f"with pooling, threads and replicas these make over {MAX_CASES:,} cases. "
-                "List fewer.",
+                f"combined with pooling, threads and replicas, these give over {MAX_CASES:,} "
+                "cases. List fewer values.",
             )
         try:
             names = [table.name for table in self.listed_tables()]
@@ -130,7 +151,7 @@ class Lookups:
             raise FieldError("tables", error) from None
         try:
             if self.recording:
-                recorded.check(self.recording, names)
+                check_ids(self.recording, names)
         except UsageError as error:
             raise FieldError("ids", error) from None
 
@@ -143,38 +164,35 @@ class Lookups:
         return None if self.ids in ("uniform", "zipf") else expand_user(self.ids)
 
     def listed_tables(self) -> list[Table]:
-        """The tables before the cap on their rows."""
+        """The tables before `max_rows` is applied."""
         if self.table_file:
             return read_tables(self.table_file).tables
-        uniform = [self.max_rows or _QUICK_ROWS] * self.table_count
-        sizes = DLRM_ROWS if self.tables == "dlrm" else uniform
+        uniform = [self.max_rows or _DEFAULT_MAX_ROWS] * self.table_count
+        sizes = _DLRM_ROWS if self.tables == "dlrm" else uniform
         return [Table(f"table_{index}", rows, self.dim) for index, rows in enumerate(sizes)]
 
     def capped_tables(self) -> list[Table]:
-        cap = self.max_rows or (MAX_ROWS if self.table_file else _QUICK_ROWS)
+        """The tables as they are measured, with at most `max_rows` rows each."""
+        cap = self.max_rows or (MAX_ROWS if self.table_file else _DEFAULT_MAX_ROWS)
         return [table._replace(rows=min(table.rows, cap)) for table in self.listed_tables()]
 
-    def loads(self, ranks_per_node: int) -> list[Load]:
-        """Each number of threads with each number of replicas. The first is the usual one."""
-        doubling = sorted({min(1 << power, ranks_per_node) for power in range(9)})
-        return [Load(t, r) for r in self.replicas or doubling for t in self.threads]
-
-    def variants_of(self, dtype: str, *, usual_load: bool = True) -> tuple[str, ...]:
-        """Sharded and unpooled modules are timed with the first dtype and the usual load."""
-        everything = dtype == self.dtypes[0] and usual_load
-        return tuple(name for name in self.variants if everything or name in UNSHARDED)
+    def workload(self) -> Workload:
+        """Read the user's files, and return the plain data that the ranks need."""
+        tables = self.capped_tables()
+        values = {f.name: vars(self)[f.name] for f in fields(Workload) if f.name in vars(self)}
+        values["tables"] = tables
+        values["zipf_exponent"] = self.zipf_exponent if self.ids == "zipf" else None
+        if self.recording:
+            recorded = read_ids(self.recording, [table.name for table in tables])
+            pairs = list(zip(recorded, tables, strict=True))
+            values["folded"] = sum(int((ids >= table.rows).sum()) for ids, table in pairs)
+            values["recorded_ids"] = [(ids % table.rows).astype(np.int32) for ids, table in pairs]
+        return Workload(**values)
 
 
 def ranks_for(replicas: Any) -> int | None:
-    """The ranks a node that a notebook's `replicas` needs: each replica is one."""
+    """Return the `ranks_per_node` that a value of `replicas` needs: one rank per replica.
+
+    If `replicas` is None, the result is None, and `rackbook.start` uses its default.
+    """
     return max(Lookups(replicas=replicas).replicas or [0]) or None
-
-
-def row_bytes(dim: int, dtype: str) -> int:
-    """What a lookup reads. Rows of integers begin with an fp16 scale and bias."""
-    return dim * BITS[dtype] // 8 + (4 if BITS[dtype] <= 8 else 0)
-
-
-def model_bytes(tables: list[Table], dtype: str) -> int:
-    """TorchRec pads each row to 16 bytes."""
-    return sum(table.rows * -(-row_bytes(table.dim, dtype) // 16) * 16 for table in tables)

@@ -1,4 +1,4 @@
-"""Timing single calls, and finding where a call's time goes. This runs on a rank."""
+"""Timing single calls, and splitting a call's time into Python, arithmetic and memory access."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ import torch
 
 from rackbook.launch.rank import hardware
 from rackbook.qebc.accelerated import Accelerated
-from rackbook.qebc.traffic import Shape, Traffic
+from rackbook.qebc.worker.traffic import Shape, Traffic
 
 _OPERATORS = ("bounds_check_indices", "int_nbit_split_embedding_codegen_lookup_function")
 _PAIRS = 11
 
 
 def clock(device: torch.device) -> Callable[[], float]:
-    """The time in µs, once the device is done. A request's latency includes the launches."""
+    """Return a clock in µs that first waits for the device. Latency includes kernel launches."""
 
     def now() -> float:
         if device.type == "cuda":
@@ -35,16 +35,16 @@ def latency_us(serve: Callable[[Any], Any], request: Any, now: Callable[[], floa
     return now() - start
 
 
-def kept_waiting_s() -> float:
-    """How long this thread has so far been ready to run while its core ran something else."""
+def preempted_s() -> float:
+    """The total time that this thread was ready to run while its core ran something else."""
     fields = hardware.read(Path("/proc/thread-self/schedstat")).split()
     return int(fields[1]) / 1e9 if fields else 0
 
 
 def shares(module: Any, traffic: Traffic, shape: Shape, now: Callable[[], float]) -> dict[str, Any]:
-    """The shares of a call spent outside the kernel, and in it waiting for rows.
+    """Measure the fractions of a call spent outside the kernel, and waiting for memory.
 
-    The waiting is what the kernel saves when the same number of ids all hit the nearest cache.
+    The memory time is the time that the kernel saves when all of its rows are in the cache.
     """
     python, memory = [], []
     with _kernel_times(module, now) as inside:
@@ -63,7 +63,7 @@ def shares(module: Any, traffic: Traffic, shape: Shape, now: Callable[[], float]
 
 @contextmanager
 def _kernel_times(module: Any, now: Callable[[], float]) -> Iterator[list[float]]:
-    """lookup.c checks its ids as it goes, and FBGEMM has an operator for that. Both count."""
+    """Time the lookup kernels. FBGEMM's bounds check is included, since lookup.c also has one."""
     own = isinstance(module, Accelerated) and module.engine == "rackbook"
     owner, names = (module.lookup(), ["kernel"]) if own else (torch.ops.fbgemm, _OPERATORS)
     kernels, times = {name: getattr(owner, name) for name in names}, []

@@ -1,26 +1,22 @@
-"""The embedding tables of a model: DLRM's, or a list that the user wrote."""
+"""Reading a list of embedding tables from a CSV or YAML file."""
 
 import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from rackbook.errors import UsageError
 from rackbook.inputs import files, sheets
 from rackbook.inputs.values import between, choose
 from rackbook.prose import squash
+from rackbook.qebc.workload import Table
 
 MAX_TABLES = 10_000
 MAX_ROWS = 2_000_000_000  # on GPUs FBGEMM takes 32-bit ids
 MAX_DIM = 16_384
 MAX_POOLING = 100_000
-
-# Criteo's 26 categorical features, as in torchrec/distributed/benchmark/base.py.
-DLRM_ROWS = (
-    4_833_188, 36_746, 17_245, 7_413, 20_243, 3, 7_114, 1_441, 62, 29_275_261, 1_572_176, 345_138,
-    10, 2_209, 11_267, 128, 4, 974, 14, 48_937_457, 11_316_796, 40_094_537, 452_104, 12_606, 104,
-    35,
-)  # fmt: skip
 
 _SPELLINGS = {
     "name": ["table", "table_name"],
@@ -33,24 +29,16 @@ _COLUMNS = {squash(word): name for name, others in _SPELLINGS.items() for word i
 _HINT = "It needs the columns rows and dim, and may have name, pooling and pooling_factor."
 
 
-Entry = list[tuple[str, Any]]  # what a file says of one table, by column
-
-
-class Table(NamedTuple):
-    name: str
-    rows: int
-    dim: int
-    mean: bool = False  # else its bags are summed
-    pooling_factor: int | None = None  # None is the run's
+Entry = list[tuple[str, Any]]  # one table of a file, as (column, value) pairs
 
 
 class TableList(NamedTuple):
     tables: list[Table]
-    ignored: list[str]  # the file's columns that mean nothing here
+    ignored: list[str]  # columns of the file that are not used
 
 
 def read_tables(path: Path) -> TableList:
-    """The tables in a CSV or YAML file."""
+    """Read the tables of a CSV or YAML file. An error gives the file and the line."""
     is_yaml = {".yaml", ".yml", ".json"} & {suffix.lower() for suffix in path.suffixes}
     tables: dict[str, Table] = {}
     ignored: dict[str, None] = {}
@@ -64,7 +52,7 @@ def read_tables(path: Path) -> TableList:
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from None
             if len(tables) > MAX_TABLES:
-                raise UsageError(f"it has over {MAX_TABLES:,} tables, the limit. List fewer.")
+                raise UsageError(f"it has over {MAX_TABLES:,} tables. List fewer.")
         if not tables:
             raise UsageError(f"it lists no tables. {_HINT}")
     return TableList(list(tables.values()), list(ignored))
@@ -75,7 +63,7 @@ def _table(entry: Entry, default_name: str) -> Table:
     for key, value in entry:
         if (column := _COLUMNS.get(squash(key))) and value != "":
             if not isinstance(value, str):
-                raise UsageError(f"{key} takes one value.")
+                raise UsageError(f"{key} must be a single value.")
             if column == "pooling" and value[0].isdigit():
                 column = "pooling_factor"
             if given.setdefault(column, value) != value:
@@ -112,17 +100,16 @@ def _csv_entries(text: str) -> Iterator[tuple[str, Entry]]:
 
 
 def _yaml_entries(text: str) -> Iterator[tuple[str, Entry]]:
-    """Of a list of tables or a mapping from their names, by itself or under `tables`."""
-    import yaml
+    """Read a list of tables, or a mapping from names to tables, optionally under `tables`."""
 
     def pairs(node: Any) -> list[tuple[str, Any]]:
         mapping = node.value if isinstance(node, yaml.MappingNode) else []
         return [(key.value, item) for key, item in mapping if isinstance(key, yaml.ScalarNode)]
 
-    try:  # as nodes, which keep their lines, their text, and a name that is given twice
+    try:  # YAML nodes keep their line numbers, their original text and duplicate keys
         root = yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"it is not YAML: {' '.join(str(error).split())[:300]}") from None
+        raise UsageError(f"it is not valid YAML: {' '.join(str(error).split())[:300]}") from None
     listed: Any = dict(pairs(root)).get("tables", root)
     is_list = isinstance(listed, yaml.SequenceNode)
     for name, node in [("", node) for node in listed.value] if is_list else pairs(listed):

@@ -1,4 +1,4 @@
-"""Ids that the user recorded: CSV, or an .npz file with an array for each table."""
+"""Reading recorded ids from a CSV file, or from an .npz file with one array per table."""
 
 import re
 import zipfile
@@ -16,18 +16,18 @@ from rackbook.inputs import files, sheets
 from rackbook.inputs.units import format_size
 from rackbook.prose import listing, squash
 
-MAX_TEXT = 256 << 20  # every rank reads it in every launch, at a few MB a second
+MAX_TEXT = 256 << 20  # CSV is parsed at only a few MB/s
 MAX_ARRAYS = 2 << 30
 
 
-def check(path: Path, names: Sequence[str]) -> None:
-    """Raise what can be seen at a glance, since reading a whole recording takes a while."""
+def check_ids(path: Path, names: Sequence[str]) -> None:
+    """Check only the file's size and its first ids, because reading all of it can take minutes."""
     with files.reading(path):
         if zipfile.is_zipfile(path):
             with _archive(path) as arrays:
                 size = sum(member.file_size for member in arrays.zip.infolist())
                 _limit(size, MAX_ARRAYS, "Save a shorter recording.")
-                _refuse_absent(name for name in names if name not in arrays.files)
+                _refuse_missing(name for name in names if name not in arrays.files)
         else:
             with files.open_text(path) as file:
                 _limit(len(file.read(MAX_TEXT + 1)), MAX_TEXT, "Shorten it, or save it as .npz.")
@@ -35,8 +35,8 @@ def check(path: Path, names: Sequence[str]) -> None:
 
 
 def read_ids(path: Path, names: Sequence[str]) -> list[Any]:
-    """For each table, its ids in the order recorded, as unsigned 64-bit integers."""
-    check(path, names)
+    """Return the ids of each table in their recorded order, as unsigned 64-bit integers."""
+    check_ids(path, names)
     with files.reading(path):
         found: dict[str, Any] = {name: array("Q") for name in names}
         if zipfile.is_zipfile(path):
@@ -44,22 +44,22 @@ def read_ids(path: Path, names: Sequence[str]) -> list[Any]:
                 found = {name: np.ravel(arrays[name]) for name in names}
             for name, ids in found.items():
                 if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0):
-                    raise UsageError(f"the ids of {name} must be integers, from 0 up.")
+                    raise UsageError(f"the ids of {name} must be non-negative integers.")
         else:
             for name, value in _cells(path, names):
                 found[name].append(value)
-        _refuse_absent(name for name in names if not len(found[name]))
+        _refuse_missing(name for name in names if not len(found[name]))
     return [np.asarray(found[name], np.uint64) for name in names]
 
 
 def _limit(size: int, most: int, remedy: str) -> None:
     if size > most:
-        raise UsageError(f"it holds over {format_size(most)}, the limit for its kind. {remedy}")
+        raise UsageError(f"its content is over the limit of {format_size(most)}. {remedy}")
 
 
-def _refuse_absent(names: Iterable[str]) -> None:
-    if absent := listing(names):
-        raise UsageError(f"it has no ids for {absent}. It needs some under each table's name.")
+def _refuse_missing(names: Iterable[str]) -> None:
+    if missing := listing(names):
+        raise UsageError(f"it has no ids for {missing}. It needs ids for every table, by name.")
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def _archive(path: Path) -> Iterator[Any]:
 
 
 def _cells(path: Path, names: Sequence[str]) -> Iterator[tuple[str, int]]:
-    """Each id with its table, from a row for each id or from a column for each table."""
+    """Yield (table, id) pairs. The CSV file has either one row per id or one column per table."""
     known = {name.casefold(): name for name in names} | {name: name for name in names}
 
     def table(cell: str) -> str | None:
@@ -95,8 +95,8 @@ def _cells(path: Path, names: Sequence[str]) -> Iterator[tuple[str, int]]:
         columns = list(map(squash if long else table, header))
         for number, cells in rows:
             row = dict(zip(columns, cells, strict=False))
-            if long and row.get("id") and not row.get("table"):  # as merged cells are saved
-                raise UsageError(f"line {number} has an id and no table. Name it in every row.")
+            if long and row.get("id") and not row.get("table"):  # as from merged spreadsheet cells
+                raise UsageError(f"line {number} has an id but no table. Fill in every row.")
             pairs = [(table(row.get("table", "")), row.get("id", ""))] if long else row.items()
             for name, cell in pairs:
                 if name and cell:

@@ -1,4 +1,4 @@
-"""TorchRec's quantized modules with random weights, and the float model behind them."""
+"""TorchRec's quantized modules with random weights, and the float model to check them against."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +9,11 @@ from torch.nn.functional import embedding_bag
 from torchrec import KeyedJaggedTensor
 from torchrec.quant.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
-from rackbook.qebc.spec import BITS
-from rackbook.qebc.tables import Table
-from rackbook.qebc.traffic import feature_names
+from rackbook.qebc.worker.traffic import feature_names
+from rackbook.qebc.workload import BITS, Table
 
-# Tables repeat this many normal rows, each table from its own place among them. A lookup takes as
-# long whatever a row holds, and the float model of a table of any size then needs no memory.
+# Tables repeat this many normally distributed rows, each table from a different offset. Lookup
+# time does not depend on the values, and the float model then needs almost no memory.
 _DISTINCT_ROWS = 4_099
 _SHIFT = 157
 
@@ -30,9 +29,9 @@ class Model:
         return self._floats[(ids + index * _SHIFT) % _DISTINCT_ROWS, : self.tables[index].dim]
 
     def quantized(self, dtype: str, *, pooled: bool = True) -> Any:
-        """A QEBC, or with `pooled` off a QEC, with tables of its own."""
+        """Build a QEBC with new tables. If `pooled` is false, build a QEC instead."""
         configs = [self._config(index, dtype, pooled) for index in range(len(self.tables))]
-        # Sharding needs scale and bias apart in the state_dict. It changes nothing else.
+        # Sharding needs separate scale and bias entries in the state_dict.
         options = {"device": self.device, "quant_state_dict_split_scale_bias": True}
         if pooled:
             module = EmbeddingBagCollection(configs, self.weighted, **options)
@@ -48,14 +47,14 @@ class Model:
                     _repeat(block.roll(-index * _SHIFT, 0).to(self.device), view)
         return module
 
-    def in_floats(self, request: KeyedJaggedTensor) -> torch.Tensor:
-        """What the model gives before it is quantized."""
+    def float_output(self, request: KeyedJaggedTensor) -> torch.Tensor:
+        """The output of the model before quantization."""
         bags = request.to(torch.device("cpu")).to_dict()
         rows = [self.float_rows(index, bags[key].values()) for index, key in enumerate(self.keys)]
         return self._pool(rows, bags)
 
     def pooled(self, output: Any, request: KeyedJaggedTensor) -> torch.Tensor:
-        """Any variant's output in the form of `in_floats`. Sharding reorders the features."""
+        """Convert any variant's output to the layout of `float_output`, in feature order."""
         if isinstance(output, dict):
             rows = [output[key].values().cpu() for key in self.keys]
             return self._pool(rows, request.to(torch.device("cpu")).to_dict())
@@ -106,7 +105,7 @@ def _repeat(block: torch.Tensor, table: torch.Tensor) -> None:
 
 
 def relative_error(values: torch.Tensor, truth: torch.Tensor) -> float:
-    """The RMS of the difference over that of the truth. What is not a number is infinitely off."""
+    """The RMS of the difference, divided by the RMS of `truth`. NaN gives an infinite error."""
     if values.shape != truth.shape:
         return float("inf")
     error = (values - truth).norm() / truth.norm().clamp(min=1e-30)

@@ -1,4 +1,4 @@
-"""The ways to serve one quantized model. Each is a callable that takes a KeyedJaggedTensor."""
+"""The implementations that are compared. Each is a callable that takes a KeyedJaggedTensor."""
 
 import copy
 import hashlib
@@ -21,7 +21,7 @@ from torchrec.fx import symbolic_trace
 
 from rackbook.launch.rank import hardware
 from rackbook.qebc.accelerated import accelerate
-from rackbook.qebc.models import Model
+from rackbook.qebc.worker.models import Model
 from rackbook.record.provenance import hostname
 
 Serve = Callable[[KeyedJaggedTensor], Any]
@@ -34,9 +34,9 @@ class Builder:
     model: Model
     dtype: str
     eager: Any  # the stock module, whose tables the traced and compiled variants share
-    example: KeyedJaggedTensor  # with a batch of two or more, or it would be taken for a constant
+    example: KeyedJaggedTensor  # needs a batch of 2 or more, or export treats it as a constant
     shards: int = 2
-    occasion: str = ""  # AOTInductor's library is built once for each
+    run_id: str = ""  # AOTInductor's library is built once per run
 
     def build(self, name: str) -> Any:
         match name:
@@ -44,14 +44,14 @@ class Builder:
                 return self.eager
             case "script":
                 return torch.jit.script(symbolic_trace(_Holder(self.eager), leaf_modules=[_TBE]))
-            case "accelerated":  # on tables of its own, or eager would get the huge pages too
+            case "accelerated":  # uses new tables, so that eager does not get huge pages too
                 return accelerate(self.model.quantized(self.dtype))
             case "compile":
                 torch.compiler.reset()
-                torch._dynamo.config.cache_size_limit = 256  # past it, calls quietly stay eager
+                torch._dynamo.config.cache_size_limit = 256  # above it, calls silently run eager
                 return torch.compile(_Holder(_without_caches(self.eager)))
             case "aot":
-                return _ahead_of_time(self.eager, self.example, self.occasion)
+                return _ahead_of_time(self.eager, self.example, self.run_id)
             case "qec":
                 return self.model.quantized(self.dtype, pooled=False)
         whole = self.build("qec" if name.startswith("qec_") else "eager")
@@ -61,7 +61,7 @@ class Builder:
             if self.dtype != "fp16":
                 raise
             raise ValueError(
-                f"sharding needs a scale and bias, and fp16 has none ({error})"
+                f"sharding needs a scale and bias, which fp16 tables do not have ({error})"
             ) from error
 
 
@@ -77,17 +77,19 @@ class _Holder(torch.nn.Module):
 
 
 def _sharded(module: Any, sharding: str, shards: int, model: Model) -> Serve:
-    """Sharded as for inference: one process drives every shard."""
+    """Shard a module for inference: one process drives every shard."""
     device = model.device
     if device.type == "cuda" and shards > (gpus := torch.cuda.device_count()):
-        raise ValueError(f"{shards} shards need a GPU each, and there are {gpus}. Lower shards")
-    set_propogate_device(True)  # else TorchRec takes every shard to be on a GPU
+        raise ValueError(
+            f"{shards} shards need {shards} GPUs, but there are {gpus}. Lower `shards`"
+        )
+    set_propogate_device(True)  # otherwise TorchRec assumes that every shard is on a GPU
     pooled = hasattr(module, "embedding_bags")
-    # Where the two modules disagree on this, loading works and the output is wrong.
+    # If the two modules differ in this setting, loading succeeds but the output is wrong.
     split = {fused_params.FUSED_PARAM_QUANT_STATE_DICT_SPLIT_SCALE_BIAS: True}
     kind = QuantEmbeddingBagCollectionSharder if pooled else QuantEmbeddingCollectionSharder
     sharder = kind(fused_params=split)
-    places = {
+    placements = {
         f"table_{index}": {
             "table_wise": sharding_plan.table_wise(rank=index % shards),
             "row_wise": sharding_plan.row_wise(),
@@ -96,7 +98,7 @@ def _sharded(module: Any, sharding: str, shards: int, model: Model) -> Serve:
         for index in range(len(model.tables))
     }
     plan = sharding_plan.construct_module_sharding_plan(
-        module, places, sharder, local_size=shards, world_size=shards, device_type=device.type
+        module, placements, sharder, local_size=shards, world_size=shards, device_type=device.type
     )
     holder = _Holder(module)
     weights = holder.state_dict()
@@ -112,29 +114,29 @@ class _NoCache:
 
 
 def _without_caches(module: Any) -> Any:
-    """The module, on the same tables, in a form that torch's compilers can follow.
+    """Return a copy of the module that shares its tables, and that torch's compilers can trace.
 
     They cannot trace the C++ counters and queue of FBGEMM's GPU cache, which these tables do not
     use, and they lose the names of tensors that are not buffers.
     """
-    twin, tbes = _shallow(module), [_shallow(tbe) for tbe in module._emb_modules]
+    clone, tbes = _shallow_copy(module), [_shallow_copy(tbe) for tbe in module._emb_modules]
     for tbe in tbes:
         tbe.timestep_counter = tbe.timestep_prefetch_size = None
         tbe.lxu_cache_locations_list = _NoCache()
         for name in [name for name, value in vars(tbe).items() if torch.is_tensor(value)]:
             tbe.register_buffer(name, vars(tbe).pop(name))
-    del twin.embedding_bags  # views of the same memory
-    twin._emb_modules, twin.tbes, twin.register_tbes = tbes, torch.nn.ModuleList(tbes), True
-    return twin
+    del clone.embedding_bags  # views of the same memory
+    clone._emb_modules, clone.tbes, clone.register_tbes = tbes, torch.nn.ModuleList(tbes), True
+    return clone
 
 
-def _shallow(module: Any) -> Any:
-    twin = copy.copy(module)
-    twin._buffers, twin._modules = dict(module._buffers), dict(module._modules)
-    return twin
+def _shallow_copy(module: Any) -> Any:
+    clone = copy.copy(module)
+    clone._buffers, clone._modules = dict(module._buffers), dict(module._modules)
+    return clone
 
 
-class _OfTensors(torch.nn.Module):
+class _TensorInputs(torch.nn.Module):
     def __init__(self, inner: Any, keys: list[str]) -> None:
         super().__init__()
         self.inner, self.keys = inner, keys
@@ -149,21 +151,21 @@ def _tensors(request: KeyedJaggedTensor) -> tuple[torch.Tensor, ...]:
 
 
 def exported(eager: Any, example: KeyedJaggedTensor) -> Any:
-    """The module as a graph over tensors, for any batch size and any number of ids."""
+    """Export the module as a graph with tensor inputs, for any batch size and any number of ids."""
     keys, arguments = example.keys(), _tensors(example)
     sizes = ({0: Dim.AUTO}, {0: len(keys) * Dim("batch")}, {0: Dim.AUTO})[: len(arguments)]
-    module = _OfTensors(_without_caches(eager), keys)
+    module = _TensorInputs(_without_caches(eager), keys)
     return torch.export.export(module, arguments, dynamic_shapes=sizes, strict=False)
 
 
-def _ahead_of_time(eager: Any, example: KeyedJaggedTensor, occasion: str) -> Serve:
-    """One AOTInductor library for every batch size. It reads eager's tables, and embeds none."""
+def _ahead_of_time(eager: Any, example: KeyedJaggedTensor, run_id: str) -> Serve:
+    """Build one AOTInductor library for all batch sizes. It uses eager's tables, not a copy."""
     from torch import _inductor
     from torch._inductor.runtime.runtime_utils import cache_dir  # type: ignore[attr-defined]
 
     program = exported(eager, example)
-    made_for = f"{occasion} {torch.__version__} {hardware.cpu_name()} {program}"
-    package = Path(cache_dir(), f"qebc-{hashlib.sha256(made_for.encode()).hexdigest()[:32]}.pt2")
+    cache_key = f"{run_id} {torch.__version__} {hardware.cpu_name()} {program}"
+    package = Path(cache_dir(), f"qebc-{hashlib.sha256(cache_key.encode()).hexdigest()[:32]}.pt2")
     if not package.exists():
         draft = package.with_stem(f"{package.stem}-{hostname()}-{os.getpid()}")
         options = {"aot_inductor.package_constants_in_so": False}
@@ -176,5 +178,5 @@ def _ahead_of_time(eager: Any, example: KeyedJaggedTensor, occasion: str) -> Ser
     constants = {name: tensors[name] for name in compiled.get_constant_fqns()}
     compiled.load_constants(constants, check_full_update=True, user_managed=True)
     names, widths = eager._embedding_names, eager._length_per_key
-    run = compiled.loader.boxed_run  # the package's own call spends its time on pytrees
+    run = compiled.loader.boxed_run  # avoids the pytree overhead of calling `compiled` itself
     return lambda request: KeyedTensor(names, widths, run(list(_tensors(request)))[0])

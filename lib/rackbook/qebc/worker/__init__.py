@@ -1,0 +1,1 @@
+"""The code that runs on a rank. It needs only torch, numpy and TorchRec."""
