@@ -238,5 +238,7 @@ def test_each_saved_table_works_with_each_function_or_is_refused_clearly():
     assert cp.explain(tables["summary"]) == cp.explain(tables["batches"]) == cp.explain(COUNTS)
     with pytest.raises(UsageError, match="head_tail"):
         cp.explain(tables["summary"].query("plan != 'head_tail'"))
+    with pytest.raises(UsageError, match="same batches"):
+        cp.explain(cp.count(cp.Study(batches=2)).batches[1:])
     first_plan = cp.plot_work(tables["timings"]).axes[0]  # launches must not add up
     assert first_plan.dataLim.ymax == COUNTS.plans["contiguous"].work.max()

@@ -39,7 +39,8 @@ def test_four_ranks_share_one_compile_take_turns_and_give_the_unsharded_output(
     codes = {finding.code for finding in result.findings}
     assert {"best-plan", "measured-time", "cpu"} <= codes
     assert "noise-few-cores" not in codes
-    assert "balanced" in result.answer
+    speedup = result.tables["summary"].set_index("plan").loc["balanced", "speedup"]
+    assert re.search(rf"balanced.*{speedup:.2f}.*CPU", result.answer)
     assert len(result.tables["metrics"].query("x.isna()")) == 6 * len(PLANS)
     assert result.folder.report.read_text().count("data:image/png") == 5
     kept = {path.name for path in result.folder.path.iterdir()}

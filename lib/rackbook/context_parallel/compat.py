@@ -17,14 +17,13 @@ _DASHED: dict[str, Any] = {"color": "0.2", "linestyle": "--", "linewidth": 1}
 
 def highlights(figures: Counts | Timings | pd.DataFrame) -> Table:
     """Show one row per plan: the summary of the counts, or the median times over the launches."""
-    formats = dict.fromkeys(["imbalance", "worst_imbalance", "measured_imbalance"], "{:.3f}".format)
+    ratios = ["imbalance", "worst_imbalance", "measured_imbalance", "bound", "speedup"]
+    formats = dict.fromkeys(ratios, "{:.3f}".format)
     if not isinstance(figures, Timings):
         return Table(summary_of(figures), formats=formats)
-    medians = dict.fromkeys(
-        ["imbalance", "measured_imbalance", "attention_ms", "gather_ms"], "median"
-    )
+    values = ["imbalance", "measured_imbalance", "attention_ms", "gather_ms"]
     flags = {"correct_output": "all", "launch_bound": "any", "complete": "all"}
-    rows = figures.launches.groupby("plan", sort=False).agg(medians | flags)
+    rows = figures.launches.groupby("plan", sort=False).agg(dict.fromkeys(values, "median") | flags)
     return Table(rows, figures.label, formats, if_empty=figures.why_empty)
 
 

@@ -114,7 +114,8 @@ def _best_plan(summary: pd.DataFrame) -> Finding:
         f"and a rank needs {best['remote_share']:.1%} of the remote keys and values."
     )
     if name != BASELINE:
-        text += f" `{BASELINE}` has {baseline['imbalance']:.2f} and {baseline['remote_share']:.1%}."
+        values = f"{baseline['imbalance']:.2f} and {baseline['remote_share']:.1%}"
+        text += f" For `{BASELINE}`, these values are {values}."
     return Finding("info", "best-plan", text, [name])
 
 
@@ -170,7 +171,8 @@ def _measured_time(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
     if not {name, BASELINE} <= times.keys():
         return
     level: Level = "info"
-    text = f"With `{name}`, the typical batch takes {_median(times[name])} ({timings.label})."
+    text = f"With `{name}`, attention on the typical batch takes {_median(times[name])}"
+    text += f" ({timings.label})."
     if name != BASELINE:
         change = compare(times[name], times[BASELINE])
         predicted = counts.plans[BASELINE].imbalance / counts.plans[name].imbalance
@@ -184,7 +186,7 @@ def _measured_time(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
             level, certainty = "warning", f"{certainty}, so `{BASELINE}` is faster here"
         text += (
             f" Its speedup over `{BASELINE}` is {change.ratio:.2f} (geometric mean; {certainty}). "
-            f"The block counts predict {predicted:.2f}."
+            f"The block counts of this batch predict {predicted:.2f}."
         )
     if timings.processes > 1:
         text += f" Gathering the keys and values adds {_median(rows['gather_ms'])} with any plan."
@@ -214,9 +216,9 @@ def _prediction(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Finding
         )
     else:
         text += (
-            "No rank was consistently slow. The counts ignore noise, the fixed cost per call and "
-            "the extra cost of partly masked blocks, which all matter when ranks have little "
-            f"work. {_MORE_WORK}"
+            "The timings do not point to a slow rank. The counts ignore noise, the fixed cost per "
+            "call and the extra cost of partly masked blocks, which all matter when ranks have "
+            f"little work. {_MORE_WORK}"
         )
     subjects = error.index[error > _PREDICTION_TOLERANCE].tolist()
     return Finding("warning", "off-prediction", text, subjects)

@@ -13,6 +13,8 @@ def summarize(batches: pd.DataFrame) -> pd.DataFrame:
     """One row per plan. `imbalance`, `bound` and `speedup` weight each batch by its work."""
     _require_baseline(batches)
     plans = batches.groupby("plan", sort=False)
+    if plans["batch"].nunique().min() < batches["batch"].nunique():
+        raise UsageError("to compare plans, the table must have the same batches for every plan.")
     busiest, mean = plans["busiest_blocks"].sum(), plans["mean_blocks"].sum()
     columns = {
         "imbalance": busiest / mean,
