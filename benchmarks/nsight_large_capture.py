@@ -1,8 +1,9 @@
-"""A generated capture of 2 million kernels and 2 million runtime calls, against `nsys stats`.
+"""Compare rackbook with `nsys stats` on a generated capture of 2 million kernels and API calls.
 
-Targets, in CPU time of the whole process, Python's start and imports included: the kernel summary
-in a quarter of what `nsys stats` takes for it, and the whole analysis in less than its default
-reports take, in under 1 GB. With `ranks`: ten times the ranks in ten times the time at most.
+Times are the CPU time of the whole process, including Python's start and imports. The kernel
+summary must take at most a quarter of the time of `nsys stats`. The whole analysis must be faster
+than the default reports of `nsys stats`, and use under 1 GB. With the argument `ranks`, ten times
+as many ranks must take at most ten times as long.
 """
 
 import os
@@ -22,20 +23,20 @@ from measuring import interleaved
 
 STEP, CALL = 2000, 100  # kernels in a step, and from one all-reduce to the next
 THREAD = 1 << 48 | 77 << 24 | 77
-# Columns that nobody reads here, so that a row is as wide as a real one.
+# Unused columns, so that a row is as wide as a real one.
 DETAILS = ["contextId", "streamId", *(f"detail{n}" for n in range(16))]
 
 SUMMARY = """
 import sys, rackbook
 assert rackbook.nsight.read(sys.argv[1]).kernel_summary()["count"].sum() == int(sys.argv[2])
 """
-# Every table and finding of the notebook, without the figures.
+# Every saved table and finding of the notebook, without the plots.
 ANALYSIS = """
 import sys
 from rackbook import nsight
 job = nsight.Analysis(nsight.read(sys.argv[1]))
 tables = dict(job.tables())
-job.findings()
+nsight.explain(job), nsight.answer(job)
 assert tables["kernels"]["count"].sum() == int(sys.argv[2])
 assert tables["messages"]["kernel_ns"].count() == int(sys.argv[2]) // 100
 """
@@ -47,7 +48,7 @@ class Cost(NamedTuple):
 
 
 def cost(*command: object) -> Cost:
-    env = os.environ | {"OMP_NUM_THREADS": "1"}  # or idle BLAS threads spin, and are counted
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # idle BLAS threads would use CPU time
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, env=env)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -56,7 +57,7 @@ def cost(*command: object) -> Cost:
 
 
 def empty_export(folder: Path) -> Path:
-    """A real export of a program that does nothing, so that nsys takes the capture as its own."""
+    """Export a real capture of an empty program, so that `nsys stats` accepts the file."""
     options = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", "--export=sqlite"]
     cost("nsys", "profile", *options, f"--output={folder}/empty", "true")
     (folder / "empty.nsys-rep").unlink()

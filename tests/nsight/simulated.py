@@ -19,7 +19,7 @@ CREATE TABLE NVTX_PAYLOAD_SCHEMA_ENTRIES (domainId, schemaId, type, name, offset
 CREATE TABLE NVTX_EVENTS (start, end, eventType, text, globalTid, textId, domainId, binaryData);
 CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (start, end, globalTid, correlationId, nameId);
 CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL
-    (start, end, deviceId, correlationId, globalPid, demangledName);
+    (start, end, deviceId, correlationId, globalPid, demangledName, streamId);
 """
 
 
@@ -64,7 +64,8 @@ class Export:
         call = self.string("cudaLaunchKernelExC_v11060")
         self.api.append((at, at + 100, self.thread, number, call))
         times, process = (start - self.zero, end - self.zero), self.thread >> 24 << 24
-        self.kernels.append((*times, device, number, process, self.string(name)))
+        stream = 20 if name.startswith("nccl") else 7
+        self.kernels.append((*times, device, number, process, self.string(name), stream))
 
     def write(self, path):
         host, variables, epoch = self.about

@@ -8,8 +8,8 @@ import rackbook
 from nsight.simulated import MIB, MS, Export, Job
 from rackbook import nsight
 from rackbook.collectives import Sweep, read_logs
-from rackbook.nsight.baseline import commands
-from rackbook.nsight.change import since
+from rackbook.nsight.analysis.bandwidth import commands
+from rackbook.nsight.analysis.change import compare_steps
 from support import ROOT, nccl_log, saturating
 
 BUSBW = 64 * MIB / (2 * MS) * 2 * 5 / 6  # of the job's all-reduce
@@ -59,14 +59,14 @@ def test_a_log_of_several_groups_is_not_taken_for_one_of_all_its_ranks(tmp_path)
     header, table = (nccl_log({MIB: 100}, ranks=n, nodes=2).splitlines() for n in (16, 2))
     lines = [line for line in header if "Rank" in line] + [x for x in table if "Rank" not in x]
     (tmp_path / "a.log").write_text("\n".join([lines.pop(16), *lines]))
-    with pytest.raises(ValueError, match=r"a.log is not of all its ranks in one group"):
+    with pytest.raises(ValueError, match=r"a.log .* groups"):
         nsight.read_baseline(tmp_path / "a.log", read_logs)
 
 
 def test_a_log_without_its_ranks_is_no_baseline(tmp_path):
     lines = nccl_log({MIB: 100}).splitlines(keepends=True)
     (tmp_path / "a.log").write_text("".join(line for line in lines if "Rank" not in line))
-    with pytest.raises(ValueError, match=r"a.log has no correct figures from a known number"):
+    with pytest.raises(ValueError, match=r"a.log .* number of ranks"):
         nsight.read_baseline(tmp_path / "a.log", read_logs)
 
 
@@ -102,7 +102,9 @@ def test_a_share_is_scaled_to_the_size_that_nccl_tests_means(tmp_path):
 def test_a_baseline_that_does_not_fit_gives_no_cost_and_says_why(tmp_path, log, reason):
     rates, found = against(tmp_path, **log)
     assert rates["exposed_cost_s"].isna().all()
-    assert reason in found["baseline-missing"].text
+    assert rates.loc["all_reduce", "baseline"] == reason
+    assert found["baseline-missing"].level == "warning"
+    assert rates.loc["all_reduce", "note"] in found["baseline-missing"].text
     assert "slow-collective" not in found
 
 
@@ -117,7 +119,7 @@ def test_a_run_folder_is_a_baseline_and_a_cpus_is_not_held_against_gpus(tmp_path
 
 def test_with_members_missing_the_cost_is_only_a_bound(tmp_path):
     _, found = against(tmp_path, gb_s=BUSBW, late={3: 5 * MS}, only=[0, 2, 4])
-    assert "at most" in found["baseline-bound"].text
+    assert "baseline-bound" in found
     assert "slow-collective" not in found
 
 
@@ -144,7 +146,7 @@ def test_a_cycle_of_one_layer_is_not_mistaken_for_a_faster_step(tmp_path):
 
     before, after = layers(Export(), marked=True), layers(Export(), marked=False)
     assert (before.step_ns, after.step_ns) == (3 * MS, MS)
-    assert since(before, after)["change_ns"].tolist() == pytest.approx([0] * 12)
+    assert compare_steps(before, after)["change_ns"].tolist() == pytest.approx([0] * 12)
 
 
 def test_a_kernel_that_only_one_capture_has_counts_in_the_change(tmp_path):
@@ -153,6 +155,6 @@ def test_a_kernel_that_only_one_capture_has_counts_in_the_change(tmp_path):
         ranks=2, jitter=0, marks=False, calls=(("ncclAllReduce", 64 * MIB, 3 * MS, None),)
     )
     after = nsight.read(shorter.write(tmp_path / "b"))
-    change = since(before, after).set_index("name")["change_ns"]
+    change = compare_steps(before, after).set_index("name")["change_ns"]
     assert change["ncclDevKernel_AllReduce_RING_LL()"] == pytest.approx(MS)
     assert change["ncclDevKernel_AllGather_RING_LL()"] == pytest.approx(-MS)

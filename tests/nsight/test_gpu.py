@@ -27,8 +27,9 @@ for _ in mark_steps(range(10)):
 """
 WRAPPER = f"""
 import sys
-from rackbook.nsight.wrapper import Capture, profile
-sys.exit(profile(Capture(steps="3-6", metrics=True), [sys.executable, "-c", {STEPPING!r}]))
+from rackbook.nsight.wrapper.command import run_profiled
+from rackbook.nsight.wrapper.options import Capture
+sys.exit(run_profiled(Capture(steps="3-6", metrics=True), [sys.executable, "-c", {STEPPING!r}]))
 """
 # NCCL's kernels that were not launched within one of its ranges, which is how they find their call.
 LOOSE_KERNELS = """

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from nsight.simulated import MIB, MS, Export, Job
 from rackbook import nsight
-from rackbook.nsight import lateness, matching
+from rackbook.nsight.analysis import lateness, matching
 
 LATE = {3: 3 * MS}
 PAIRS, RAILS = [(0, 1), (2, 3), (4, 5)], [(0, 2, 4), (1, 3, 5)]
@@ -36,7 +36,7 @@ def explain(folder, only=None, group_size=None, **job):
 def test_the_late_rank_and_its_node_are_named_and_waiting_is_split_from_transfer(tmp_path, job):
     profile, found, accused = explain(tmp_path, late=LATE, **job)
     assert accused == [[3, "node2"]]
-    assert "It computes" in found["late-rank"].text
+    assert "clock" in found["late-rank"].text
     calls = profile.matched.launches.query("complete")
     assert set(zip(calls["operation"], calls["transfer_ns"], strict=True)) == {
         ("all_reduce", 2 * MS),
@@ -55,7 +55,9 @@ def test_causes_come_in_the_order_of_their_cost(tmp_path):
 def test_a_late_node_is_named_whole(tmp_path):
     _, found, accused = explain(tmp_path, late={4: 3 * MS, 5: 3 * MS})
     assert accused == [[4, 5, "node3"]]
-    assert "suspect the node" in found["late-rank"].text
+    alone = explain(tmp_path / "one", late={4: 3 * MS})[1]
+    assert "the node" in found["late-rank"].text
+    assert "the node" not in alone["late-rank"].text
 
 
 def test_a_communicator_that_was_split_off_does_not_get_its_parents_size(tmp_path):
@@ -70,7 +72,7 @@ def test_a_rank_that_only_passes_a_delay_on_is_not_accused(tmp_path):
     assert accused == [[3, "node2"]]
     assert list(profile.late.query("verdict == @lateness.HELD_UP")["rank"]) == [2]
     assert "delay-passed-on" in found
-    assert "costs the others 3.00 ms" in found["late-rank"].text  # once, although two groups wait
+    assert "3.00 ms per step" in found["late-rank"].text  # once, although two groups wait
 
 
 def test_waiting_in_kernels_that_have_no_calls_also_excuses_a_rank(tmp_path):
@@ -91,8 +93,8 @@ def test_why_a_rank_is_late_is_told_from_its_own_pipeline_stage(tmp_path):
     ]
     profile = nsight.read([own.write(tmp_path / f"{n}.sqlite") for n, own in enumerate(exports)])
     (late,) = (found for found in nsight.Analysis(profile).findings() if found.code == "late-rank")
-    assert (late.subjects, "It stands idle" in late.text) == ([5, "node3"], True)
-    assert "It computes" not in late.text
+    assert (late.subjects, "data loader" in late.text) == ([5, "node3"], True)
+    assert "clock" not in late.text
 
 
 def test_a_rank_that_is_late_for_two_reasons_is_given_both(tmp_path):
@@ -103,7 +105,7 @@ def test_a_rank_that_is_late_for_two_reasons_is_given_both(tmp_path):
     ]
     profile = nsight.read([own.write(tmp_path / f"{n}.sqlite") for n, own in enumerate(exports)])
     (late,) = (found for found in nsight.Analysis(profile).findings() if found.code == "late-rank")
-    assert 0 < late.text.find("It computes") < late.text.find("It stands idle")
+    assert 0 < late.text.find("clock") < late.text.find("data loader")
 
 
 def test_a_helper_process_with_a_kernel_or_two_is_no_rank(tmp_path):
@@ -119,7 +121,7 @@ def test_a_node_whose_own_links_are_slow_is_pointed_out(tmp_path):
     calls = (("ncclAllGather", MIB, [MS, 4 * MS, MS], PAIRS), TWO_LEVELS[1])
     _, found, accused = explain(tmp_path, calls=calls)
     assert (accused, found["held-up"].level) == ([], "warning")
-    assert found["held-up"].text.startswith("Ranks 2 and 3 on node2")
+    assert "2 and 3 on node2" in found["held-up"].text
 
 
 def test_steps_that_one_rank_marks_are_not_averaged_with_the_others_cycles(tmp_path):
@@ -127,7 +129,7 @@ def test_steps_that_one_rank_marks_are_not_averaged_with_the_others_cycles(tmp_p
     profile, found, accused = explain(tmp_path, late=LATE, calls=twice, marks=[0], jitter=0)
     assert (profile.period, list(profile.stepped["rank"])) == ("step", [0])
     assert profile.step_kernels["count"].sum() == 4
-    assert "only 1 of 6 ranks" in found["steps-on-some-ranks"].text
+    assert found["steps-on-some-ranks"].subjects == [0]
     assert accused == [[3, "node2"]]
     assert profile.late["cost_ns"].iloc[0] == pytest.approx(3 * MS, rel=0.2)
 
@@ -159,7 +161,7 @@ def test_ranks_that_take_turns_at_being_last_are_rarely_taken_for_habitual(ranks
     luck, alarms = np.random.default_rng(0), 0
     for _ in range(500):
         late = np.eye(ranks, dtype=bool)[luck.integers(ranks, size=60)]
-        alarms += lateness._habitual(late, luck.random(60), ranks).any()
+        alarms += lateness._consistently_late(late, luck.random(60), ranks).any()
     assert alarms <= 8  # 1% would be 5
 
 
@@ -171,7 +173,7 @@ def test_calls_are_paired_whatever_the_windows_and_the_clocks(skip_a, skip_b, sk
     def run(skip, clock):
         end = ends + clock + luck.uniform(0, 20_000, 80)
         columns = (np.arange(80) % 2, end - luck.uniform(MS, 3 * MS, 80), end, np.zeros(80, bool))
-        return matching.Run(*(column[skip:] for column in columns))
+        return matching.CallSequence(*(column[skip:] for column in columns))
 
     theirs, ours, ahead = matching.pair(run(skip_a, 0), run(skip_b, skew))
     assert list(theirs + skip_a) == list(ours + skip_b) == list(range(max(skip_a, skip_b), 80))

@@ -1,22 +1,22 @@
 """notebooks/nsight.ipynb, and its built-in job on real ranks."""
 
+import ast
 import json
 import sys
 from importlib.util import find_spec
 
+import matplotlib.pyplot as plt
+import nbformat
 import pytest
 
 import rackbook
 from nsight.simulated import MS, SECRET, Export, Job
 from rackbook import nsight
-from rackbook.collectives import read_logs
-from rackbook.report.display import Table
-from rackbook.report.figures import Figure
 from support import ROOT, nccl_log, need, saturating, shown
 
 # What boot.py does, but without pandas, as in a training job's container.
-RANK = "import sys; sys.modules['pandas'] = None; from rackbook.launch.rank import main; "
-RANK += "main(sys.argv[1])"
+RANK = "import sys; sys.modules['pandas'] = None; "
+RANK += "from rackbook.launch.rank.runtime import main; main(sys.argv[1])"
 JOB = {"parallelism": "ddp", "width": 32, "steps": 4, "late_rank": None}
 
 
@@ -26,8 +26,9 @@ def test_the_built_in_job_names_a_rank_that_is_delayed_on_purpose(tmp_path, cli)
     result = rackbook.load(tmp_path / "o/nsight")
     found = {finding.code: finding for finding in result.findings}
     assert found["late-rank"].subjects == [1, result.tables["ranks"]["host"][1]]
-    assert "stands idle" in found["late-rank"].text
+    assert "data loader" in found["late-rank"].text
     assert "cpu-stand-in" in found
+    assert result.answer.startswith("Rank 1 ")
     assert "-p device=cpu -p ranks_per_node=2" in found["baseline-missing"].text
     assert set(result.tables["metrics"]["case"]) == {"step on CPU"}
     assert result.tables["steps"].groupby("rank").size().min() >= 19
@@ -35,6 +36,7 @@ def test_the_built_in_job_names_a_rank_that_is_delayed_on_purpose(tmp_path, cli)
     assert not list(tmp_path.glob("o/**/rank0*"))
 
 
+@pytest.mark.slow
 def test_a_real_fsdp_job_with_no_late_rank_accuses_none():
     for _ in range(2):  # other work on the machine can truly delay a rank, though seldom twice
         run = rackbook.start("even", device="cpu", launches=1)
@@ -79,25 +81,44 @@ def test_captures_make_a_report_with_users_text_as_text_and_no_secret(tmp_path, 
     assert not any(SECRET.encode() in content for content in saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "part"),
+    ("name", "cell"),
     [
-        ("cuda_graph", "graphs"),
-        ("gpu_metrics", "gpu_metrics"),
+        ("cuda_graph", "cuda"),
+        ("gpu_metrics", "hardware-metrics"),
         ("kineto_ddp_sizes", "cost"),
         ("nccl_payload_2.21.5", "nccl"),
     ],
 )
-def test_every_cell_copes_with_every_kind_of_real_capture(real, tmp_path, name, part):
+def test_every_cell_shows_something_for_every_kind_of_real_capture(real, tmp_path, name, cell):
     (tmp_path / "a.log").write_text(nccl_log(saturating(200), ranks=2))
-    fabric = nsight.read_baseline(tmp_path / "a.log", read_logs)
-    job = nsight.Analysis(nsight.read(real / name), baseline=fabric, before=real / name)
-    cells = json.loads((ROOT / "notebooks/nsight.ipynb").read_text())["cells"]
-    sources = [cell["source"][0] for cell in cells if cell["source"][0].startswith("nsight.")]
-    parts = {
-        source.split('"')[1]: eval(source, {"nsight": nsight, "job": job}) for source in sources
-    }
-    assert isinstance(parts[part], Figure | Table)
-    assert "kernels" in dict(job.tables())
-    assert job.findings()
+    values = {"captures": real / name, "before": real / name, "baseline": tmp_path / "a.log"}
+    outputs, job = run_cells(values)
+    assert [id for id, output in outputs.items() if not output] == SETUP_CELLS
+    assert outputs[cell][0] == "plot" or len(outputs[cell][0].frame)
     assert (job.change["change_ns"] == 0).all()
+
+
+SETUP_CELLS = ["imports", "parameters", "start", "measure", "stacked-bars", "choose-ranks"]
+
+
+def run_cells(parameters):
+    """Run the notebook without a kernel, and return what each cell shows."""
+    outputs, scope = {}, {}
+    for cell in nbformat.read(ROOT / "notebooks/nsight.ipynb", 4).cells:
+        if cell.cell_type != "code":
+            continue
+        *body, last = ast.parse(cell.source).body
+        items = outputs[cell.id] = []
+        scope |= {"display": items.append, "print": items.append}
+        scope["has_rows"] = lambda table, note, items=items: len(table) or items.append(note)
+        is_value = isinstance(last, ast.Expr)
+        exec(compile(ast.Module(body + [last] * (not is_value), []), cell.id, "exec"), scope)
+        if is_value and (value := eval(ast.unparse(last), scope)) is not None:
+            items.append(value)
+        if plt.get_fignums():
+            items.insert(0, "plot")
+        plt.close("all")
+        scope |= parameters if cell.id == "parameters" else {}
+    return outputs, scope["job"]

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 from nsight.simulated import MS, Export, Job
 from rackbook import nsight
-from rackbook.nsight import exported, kineto, tally
-from rackbook.nsight.activity import Activity
-from rackbook.nsight.tally import Pool, Tally
-from rackbook.nsight.trace import Events, Trace, ints
+from rackbook.nsight.analysis import tally
+from rackbook.nsight.analysis.activity import Activity
+from rackbook.nsight.analysis.tally import Pool, Tally
+from rackbook.nsight.readers import kineto, nsys
+from rackbook.nsight.readers.trace import Events, Trace, ints
 
 NCCL = "ncclDevKernel_SendRecv()"
 
@@ -32,7 +33,7 @@ def test_an_index_or_times_since_the_epoch_change_no_figure(tmp_path):
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("CREATE INDEX by_text ON NVTX_EVENTS (eventType, text)")
         zero = "(SELECT utcEpochNs FROM TARGET_INFO_SESSION_START_TIME)"
-        for table in ("NVTX_EVENTS", exported.KERNELS, exported.API):  # as --ts-normalize does
+        for table in ("NVTX_EVENTS", nsys.KERNELS, nsys.API):  # as --ts-normalize does
             db.execute(f"UPDATE {table} SET start = start + {zero}, end = end + {zero}")
     changed = nsight.read(path)
     assert changed.summary("ranges").equals(ranges)
@@ -102,7 +103,7 @@ def test_an_export_that_is_older_than_its_report_is_pointed_out(tmp_path):
     os.utime(report, (0, export.stat().st_mtime))
     assert "stale-export" not in codes(nsight.read("c"))
     os.utime(report, (0, export.stat().st_mtime + 60))
-    with pytest.warns(UserWarning, match="may be of an earlier capture"):
+    with pytest.warns(UserWarning, match=report.name):
         assert "stale-export" in codes(nsight.read("c"))
 
 
@@ -130,14 +131,14 @@ def test_bad_files_are_named_and_the_rest_are_read_and_left_untouched(tmp_path, 
     folder = Job(ranks=2).write(tmp_path / "a b?#%")
     whole = next(folder.iterdir()).read_bytes()
     bad = {
-        "cut.sqlite": (whole[:-5000], "cut short"),
+        "cut.sqlite": (whole[:-5000], "truncated"),
         "spoilt.sqlite": (whole[:4096] + b"\xff" * (len(whole) - 4096), "damaged"),
         "empty.sqlite": (b"", "is empty"),
         "notes.txt": (b"hello", "not an nsys report"),
         "config.json": (b'{"a": 1}', "not a PyTorch trace"),
         "odd.json": (b'{"traceEvents": [1]}', "damaged"),
-        "cut.json": (b'{"traceEvents": [{"ph"', "cut short"),
-        "cut.json.gz": (gzip.compress(b"[" + b"1," * 9000 + b"1]")[:40], "cut short"),
+        "cut.json": (b'{"traceEvents": [{"ph"', "truncated"),
+        "cut.json.gz": (gzip.compress(b"[" + b"1," * 9000 + b"1]")[:40], "truncated"),
         "r.nsys-rep": (b"x", "nsys export --type sqlite --include-blobs true"),
     }
     for name, (content, _) in bad.items():
@@ -271,8 +272,8 @@ def test_a_step_that_the_capture_cut_off_is_no_step(tmp_path, end):
 def test_without_marks_a_cycle_is_inferred_or_a_kernel_named(tmp_path):
     folder = Job(ranks=2, marks=False, jitter=0).write(tmp_path / "c")
     inferred, named = nsight.read(folder), nsight.read(folder, step="AllGather")
-    assert (inferred.per, inferred.step_ns) == ("a cycle", 11 * MS)
-    assert (named.per, named.step_ns) == ("a step", 11 * MS)
+    assert (inferred.period, inferred.step_ns) == ("cycle", 11 * MS)
+    assert (named.period, named.step_ns) == ("step", 11 * MS)
     assert "step-not-found" in codes(nsight.read(folder, step="nowhere"))
     pace = named.summary("kernel_pace", by_rank=True)
     assert (set(pace["count"]), set(pace["median_ns"])) == ({11}, {11 * MS})
@@ -312,10 +313,10 @@ def test_statistics_pooled_over_ranks_are_those_of_all_the_values(ranks):
 
 
 def test_many_files_round_only_the_median_and_keep_the_pool_small(monkeypatch):
-    monkeypatch.setattr(tally, "_MOST_DISTINCT", 2000)
+    monkeypatch.setattr(tally, "_MAX_DISTINCT", 2000)
     values, pool = np.random.default_rng(0).integers(10**6, 2 * 10**6, (40, 3000)), Pool()
     for who, own in enumerate(values):
-        pool.make_room()
+        pool.compact()
         pool.add(who, Tally(str, np.zeros_like(own), own))
     (row,) = pool.of_job().itertuples()
     assert row.total_ns == values.sum()

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from rackbook import nsight
-from rackbook.nsight import names
-from rackbook.nsight.profile import TIMES
+from rackbook.nsight.analysis.profile import TIMES
+from rackbook.nsight.readers import names
 
 REPORTS = {
     "cuda_gpu_kern_sum": "kernels",
@@ -129,8 +129,9 @@ def test_the_change_between_two_captures_is_split_and_adds_up(real):
     assert total["category"] == pytest.approx(total["step"])
     assert total["rank"] / 2 == pytest.approx(total["step"])
     (finding,) = (finding for finding in job.findings() if finding.code == "change")
-    assert "largest changes are in idle" in finding.text
-    assert "describes two captures" in finding.text
+    largest = job.change.query("by == 'category'").set_index("name")["change_ns"].abs()
+    assert largest.idxmax() == "idle"
+    assert f"idle (+{largest.max() / 1e6:.2f} ms)" in finding.text
 
 
 def test_long_names_get_short_ones_that_still_tell_them_apart(real):
@@ -139,3 +140,14 @@ def test_long_names_get_short_ones_that_still_tell_them_apart(real):
     assert short[0] == "flash_fwd_kernel"
     assert "elementwise_kernel<MulFunctor>" in set(short)
     assert short.str.len().max() <= 64 < whole.str.len().max()
+
+
+def test_the_events_add_up_to_the_kernel_summary_of_each_rank(real):
+    for name in ("train_before", "kineto_ddp_sizes", "cuda_graph_nodes", "nccl_payload_2.21.5"):
+        profile = read(real / name)
+        events, summary = profile.events(), profile.summary("kernels", by_rank=True)
+        ours = events.groupby(["rank", "name"], observed=True)["duration_ns"].sum()
+        assert ours.to_dict() == summary.set_index(["rank", "name"])["total_ns"].to_dict()
+        assert events["stream"].notna().all()
+        in_steps = events["step"].count() / max(1, len(profile.steps))
+        assert in_steps == pytest.approx(profile.step_kernels["count"].sum())

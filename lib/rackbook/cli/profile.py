@@ -7,32 +7,55 @@ from typing import Any
 
 import click
 
-from rackbook.cli.commands import rackbook
+from rackbook.cli.options import rackbook
 
 
 @rackbook.command(context_settings={"allow_interspersed_args": False})
-@click.option("--out", default="captures", metavar="DIR", help="Where captures go. [captures]")
-@click.option("--ranks", default="all", metavar="WHICH", help="all, one-per-node or 0,8-15. [all]")
-@click.option("--delay", metavar="TIME", help="Begin after this long, such as 90 or 5m.")
-@click.option("--duration", metavar="TIME", help="Capture for this long. The job goes on.")
-@click.option("--steps", metavar="FIRST-LAST", help="Capture these steps of `mark_steps(loader)`.")
-@click.option("--metrics", is_flag=True, help="Sample GPUs and NICs, on one rank a node.")
-@click.option("--scratch", metavar="DIR", help="Node-local space. [$SLURM_TMPDIR, $TMPDIR, /tmp]")
-@click.option("--nsys", default="nsys", metavar="PATH", help="The profiler. [nsys]")
+@click.option("--out", default="captures", metavar="DIR", help="Output folder. [captures]")
 @click.option(
-    "--nsys-arg", "nsys_args", multiple=True, metavar="ARG", help="As --nsys-arg=--trace=cuda,mpi."
+    "--ranks",
+    default="all",
+    metavar="WHICH",
+    help="Ranks to profile: all, one-per-node or a list such as 0,8-15. [all]",
+)
+@click.option("--delay", metavar="TIME", help="Start capturing after this time, such as 90 or 5m.")
+@click.option(
+    "--duration", metavar="TIME", help="Stop capturing after this time. The job keeps running."
+)
+@click.option(
+    "--steps",
+    metavar="FIRST-LAST",
+    help="Capture these steps. The training loop must use `mark_steps(loader)`.",
+)
+@click.option(
+    "--metrics", is_flag=True, help="Also sample GPU and NIC metrics, on one rank per node."
+)
+@click.option(
+    "--scratch",
+    metavar="DIR",
+    help="Node-local folder for temporary files. [$SLURM_TMPDIR, $TMPDIR, /tmp]",
+)
+@click.option("--nsys", default="nsys", metavar="PATH", help="The nsys executable. [nsys]")
+@click.option(
+    "--nsys-arg",
+    "nsys_args",
+    multiple=True,
+    metavar="ARG",
+    help="An extra option for nsys, such as --nsys-arg=--trace=cuda,mpi. Repeatable.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def profile(command: tuple[str, ...], **options: Any) -> None:
     """Run one rank of a job under Nsight Systems.
 
-    Put it behind srun, or `torchrun --no-python`, and the job's command after `--`. Signals and the
-    exit status are the command's. Read the captures with `rackbook run nsight -p captures=DIR`.
+    Start it with srun, mpirun or `torchrun --no-python`, and put the job's command after `--`.
+    Signals are forwarded to the command, and its exit status is returned. Analyse the captures with
+    `rackbook run nsight -p captures=DIR`.
     """
-    from rackbook.nsight import wrapper
+    from rackbook.nsight.wrapper.command import run_profiled
+    from rackbook.nsight.wrapper.options import Capture
 
-    status = wrapper.profile(wrapper.Capture(**options), command)
-    if status < 0:  # die as the job did, so that the launcher says so
+    status = run_profiled(Capture(**options), command)
+    if status < 0:  # end with the job's signal, so that the launcher reports it
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)

@@ -1,10 +1,10 @@
-"""Getting the profiles of a run: from the captures given, or by running the built-in job."""
+"""Get the profiles of a run: read the given captures, or run the built-in job."""
 
 import tempfile
 from pathlib import Path
 
 from rackbook.notebook.progress import say
-from rackbook.nsight.profile import Profile
+from rackbook.nsight.analysis.profile import Profile
 from rackbook.nsight.spec import Study
 from rackbook.prose import count, listing
 from rackbook.record.folder import comes_true, explained
@@ -12,7 +12,11 @@ from rackbook.run import Run
 
 
 def capture(study: Study, run: Run) -> list[Profile]:
-    """One profile of `captures`, or else one for each launch of the built-in job."""
+    """Return a list of profiles to pass to `Analysis`.
+
+    If `study.captures` is set, the list has one profile of those files. Otherwise the built-in job
+    runs, and there is one profile per launch. Its raw captures are written beside the run folder.
+    """
     if study.captures:
         profile = Profile(study.captures, study.step, study.group_size)
         hosts = listing(profile.ranks["host"].dropna().unique(), 4)
@@ -20,7 +24,7 @@ def capture(study: Study, run: Run) -> list[Profile]:
         run.environment["imported"] = f"{read} of {profile.label}" + (hosts and f" ({hosts})")
         return [profile]
 
-    # A capture holds the environment, and a run folder is made to be shared.
+    # A capture contains the environment, so it must stay out of the run folder, which is shared.
     top = run.folder.resolve().parent
     with explained(beside := top.with_name(f"{top.name}.captures")):
         beside.mkdir(exist_ok=True)
@@ -29,6 +33,6 @@ def capture(study: Study, run: Run) -> list[Profile]:
     made = run.launch("rackbook.nsight.worker:main", job | {"folder": folder})
     comes_true(lambda: all(Path(path).exists() for path in made["capture"]))
     run.environment["captures"] = folder
-    say(f"The raw captures are in {folder}. They are not for sharing.")
+    say(f"The raw captures are in {folder}. They contain the environment, so do not share them.")
     launches = made.groupby("launch")["capture"]
     return [Profile(list(paths), study.step, study.group_size) for _, paths in launches]

@@ -1,4 +1,4 @@
-"""The built-in job: a few layers, trained data-parallel on random numbers, under a profiler."""
+"""The built-in job: data-parallel training of a few layers on random data, under a profiler."""
 
 import json
 import os
@@ -14,40 +14,41 @@ from typing import Any
 from rackbook.errors import Error, UsageError
 from rackbook.launch.processes import describe_exit
 from rackbook.launch.rank import Rank, hardware, protocol
-from rackbook.nsight import wrapper
-from rackbook.nsight.marks import mark_steps
+from rackbook.nsight.wrapper.command import run_profiled
+from rackbook.nsight.wrapper.marks import mark_steps
+from rackbook.nsight.wrapper.options import Capture
 from rackbook.record.folder import safe_name, whole
 
 _LAYERS, _WARMUP = 4, 3
-_LATE_S = 0.05  # at least. It is also a whole step, so that it shows on a slow machine too.
+_LATE_S = 0.05  # the minimum delay. It is at least one step too, to show on slow machines.
 
 
 def main(rank: Rank, folder: str, nsys: bool | None = None, **job: Any) -> None:
-    """Leave this rank's capture in `folder`: from nsys on a GPU, and else from torch.profiler."""
+    """Write this rank's capture to `folder`, with nsys on a GPU and otherwise torch.profiler."""
     if (job["late_rank"] or 0) >= rank.world_size:
         raise UsageError(
-            f"late_rank is {job['late_rank']}, and the last rank {rank.world_size - 1}."
+            f"late_rank is {job['late_rank']}, but the highest rank is {rank.world_size - 1}."
         )
     out = Path(folder, f"launch-{rank.launch}")
     name = f"rank{rank.index:04}-{safe_name(rank.host)}"
     if rank.device.type == "cuda" and shutil.which("nsys") if nsys is None else nsys:
         _under_nsys(rank, out, job)
-        # A report that this nsys could not export is still worth a message from the reader.
+        # If the export failed, return the report, so that the reader can explain the problem.
         made = sorted(out.glob(f"{name}.*"))[-1:]
     else:
         _under_torch(rank, path := out / f"{name}.json", job)
         made = [path]
     if not made:
-        raise Error("nsys made no capture. Its reason is in the rank's log.")
+        raise Error("nsys wrote no capture. See the rank's log for the reason.")
     rank.record(capture=str(made[0]))
 
 
 def _under_nsys(rank: Rank, out: Path, job: dict[str, Any]) -> None:
     rank.progress("training under nsys")
     again = replace(rank.task, worker=f"{__name__}:train", arguments=job, env={})
-    # The whole process is captured, since only NCCL's start-up gives the communicator's size.
+    # Capture the whole process, because only NCCL's start-up records the communicator's size.
     command = [sys.executable, str(protocol.BOOT), json.dumps(vars(again))]
-    if status := wrapper.profile(wrapper.Capture(out=str(out)), command):
+    if status := run_profiled(Capture(out=str(out)), command):
         raise Error(f"the job {describe_exit(status)} under nsys")
 
 
@@ -82,11 +83,11 @@ def _finish(rank: Rank) -> None:
         torch.cuda.synchronize()
 
 
-def _cores_in_turn(rank: Rank) -> Iterator[set[int]]:
-    """A core for each step of a one-thread CPU rank, or else none.
+def _rotating_cores(rank: Rank) -> Iterator[set[int]]:
+    """For a single-threaded CPU rank, yield a different core for each step. Otherwise, no core.
 
-    Virtual cores differ in speed for seconds on end, and a rank that stayed on a slow one would
-    be late. Gloo's threads exist by the first step, and stay free to move.
+    Virtual cores can differ in speed for seconds, so a rank that stayed on a slow core would be
+    late. Gloo's threads already exist at the first step, and are not pinned.
     """
     import torch
 
@@ -97,7 +98,7 @@ def _cores_in_turn(rank: Rank) -> Iterator[set[int]]:
 
 
 def _trainer(rank: Rank, parallelism: str, width: int, late_rank: int | None) -> Callable[[], None]:
-    """One training step, warmed up."""
+    """Build the model, warm it up, and return a function that runs one training step."""
     import torch
     from torch import nn
 
@@ -118,14 +119,14 @@ def _trainer(rank: Rank, parallelism: str, width: int, late_rank: int | None) ->
         mesh = init_device_mesh(rank.device.type, (rank.world_size,))
         for module in (*layers, model):
             fsdp.fully_shard(module, mesh=mesh)
-    else:  # a bucket a layer, so that communication can hide behind the backward pass
+    else:  # one bucket per layer, so that communication can overlap the backward pass
         model = nn.parallel.DistributedDataParallel(
             model, bucket_cap_mb=-(-width * width * 4 // 2**20)
         )
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     batch, delay = torch.randn(width, width), 0.0
 
-    cores = _cores_in_turn(rank)
+    cores = _rotating_cores(rank)
 
     def step() -> None:
         if core := next(cores):

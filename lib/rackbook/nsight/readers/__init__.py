@@ -1,0 +1,1 @@
+"""Readers for nsys captures, PyTorch traces and bandwidth baselines."""

@@ -1,0 +1,1 @@
+"""`rackbook profile`: run one rank of a job under Nsight Systems. It needs no pandas."""
