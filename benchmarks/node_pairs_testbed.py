@@ -1,6 +1,6 @@
 """Real faults on 4, 5 and 8 nodes of the Slurm test bed, whose links are capped at 200 Mbit/s.
 
-Target: each fault is named and nothing else, and equal caps accuse nobody in 10 runs of 10.
+Target: each fault is reported and nothing else, and equal caps give no problem in 10 of 10 runs.
 Usage, as root, with the test bed down: node_pairs_testbed.py PATH/slurm-testbed [NODES]...
 """
 

@@ -1,12 +1,16 @@
-"""A simulated fabric, for node_pairs' tests and its benchmark."""
+"""A simulated network, for the tests, the benchmark and the picture of node_pairs."""
 
 import random
+from pathlib import Path
 
+import nbformat
 import pandas as pd
 
-from rackbook.node_pairs.evidence import Sample
+from rackbook.node_pairs.analysis import Verdicts
+from rackbook.node_pairs.diagnosis import Sample
 from rackbook.node_pairs.schedule import Schedule
-from rackbook.node_pairs.verdicts import Verdicts
+
+TESTS = Path(__file__).resolve().parent
 
 
 def names(count):
@@ -14,7 +18,7 @@ def names(count):
 
 
 def simulate(count, share=lambda *_: 1, *, mode="all", rails=1, noise=0.01, seed=0):
-    """A survey where `share(a, b, rail, alone)` is what a link gives of 50 GB/s. 0 is a hang."""
+    """Survey `count` nodes. A link reaches `share(a, b, rail, alone)` of 50 GB/s. 0 is a hang."""
     draw, rows = random.Random(seed), []
 
     def measure(pairs, alone):
@@ -30,7 +34,24 @@ def simulate(count, share=lambda *_: 1, *, mode="all", rails=1, noise=0.01, seed
         return samples
 
     Schedule(names(count), 0.1, seed).follow(mode, measure)
-    return Verdicts(pd.DataFrame(rows), 0.1, "a simulation")
+    return Verdicts(pd.DataFrame(rows), 0.1, "simulated nodes, not real hardware")
+
+
+def write_simulated_notebook(path, simulation):
+    """Copy the notebook, with `measure` replaced by the expression `simulation`."""
+    notebook = nbformat.read(TESTS.parent / "notebooks/node_pairs.ipynb", as_version=4)
+    (imports,) = (cell for cell in notebook.cells if cell.id == "imports")
+    imports.source += f"""
+import sys
+sys.path.append({str(TESTS)!r})
+from fabric import Verdicts, boundary, names, simulate, slow_nodes
+
+def measure(survey, run):
+    verdicts = {simulation}
+    run.environment["imported"] = f"{{len(verdicts.nodes):,}} {{verdicts.source}}"
+    return verdicts
+"""
+    nbformat.write(notebook, path)
 
 
 def slow_nodes(nodes, share=0.5):

@@ -14,7 +14,7 @@ def survey(tmp_path, cluster):
     def run(caps, *values, exit_status=3):
         for node in NODES:
             cluster.admin("limit", node, caps.get(node, "200mbit"))
-        # Other tests share the cores, and can cost a healthy link the default's 10%.
+        # Other tests share the cores, and can slow a healthy link by more than the default 10%.
         values += ("message_bytes=2M", "iterations=3", "tolerance=0.3")
         options = [f"-p{value}" for value in values]
         job = ["--slurm", "--nodelist", "node[1-4]", "--wait", "--out", "o"]

@@ -1,36 +1,38 @@
-"""From a survey to its verdicts, on the run's ranks."""
+"""Run a survey on the run's ranks."""
 
 from rackbook.launch import links
+from rackbook.node_pairs.analysis import Verdicts
 from rackbook.node_pairs.spec import Survey
-from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.record.findings import Finding
+from rackbook.record.shared_findings import measured_on_cpu
 from rackbook.report.environment import backend
 from rackbook.run import Run
 
 
 def measure(survey: Survey, run: Run) -> Verdicts:
-    """Measure pairs of the run's nodes, or on one machine pairs of its ranks."""
+    """Measure pairs of the run's nodes. On one machine, measure pairs of its GPUs or processes.
+
+    Pass the result to `pair_table`, `link_table`, `explain` or `plot_map`. Its attributes:
+    samples: a DataFrame with one row per measurement. `link_table` describes the columns.
+    per_rail: a DataFrame with one row per pair and rail, and its `verdict`.
+    healthy_gb_s, threshold: a link is slow below the fraction `threshold` of `healthy_gb_s`.
+    excluded: the names of the nodes to exclude from jobs.
+    source: the hardware, for the title of a plot.
+    """
     arguments = vars(survey) | {"timeout": run.job.timeout}
     samples = run.launch("rackbook.node_pairs.worker:main", arguments)
     if "node_a" not in samples:
-        run.skip("a pair takes two ranks. Use two nodes or more, two GPUs, or device=cpu.")
-    directions = samples.reindex(columns=["a_to_b_gb_s", "b_to_a_gb_s"])
+        run.skip("a pair needs two ranks. Use at least two nodes or two GPUs, or `-p device=cpu`.")
     environment = run.environment
-    on_cpu, nodes = environment["device"] == "cpu", environment["nodes"]
-    verdicts = Verdicts(
-        samples.assign(busbw_gb_s=directions.min(axis="columns")),
-        survey.tolerance,
-        source=backend(environment),
-        unit="node" if nodes[1:] else "rank" if on_cpu else "GPU",
-        link_gbit_s=survey.link_gbit_s or (links.rail_gbit_s(environment) if nodes[1:] else None),
-    )
-    if verdicts.unit != "node":
+    on_cpu, has_network = environment["device"] == "cpu", len(environment["nodes"]) > 1
+    link_gbit_s = survey.link_gbit_s or (links.rail_gbit_s(environment) if has_network else None)
+    verdicts = Verdicts(samples, survey.tolerance, backend(environment), link_gbit_s)
+    if not has_network:
         text = (
-            f"There is one machine, so these are pairs of its {'processes' if on_cpu else 'GPUs'}, "
-            "and no network was measured. For nodes, add --slurm --nodes N."
+            f"These are pairs of {'processes' if on_cpu else 'GPUs'} on one machine, so no network "
+            "was measured. To measure nodes, use `rackbook run node_pairs --slurm --nodes N`."
         )
         verdicts.findings.append(Finding("info", "one-machine", text))
     if on_cpu:
-        text = "These are CPU figures, from Gloo over TCP. They say nothing about GPUs or RDMA."
-        verdicts.findings.append(Finding("info", "cpu", text))
+        verdicts.findings.append(measured_on_cpu("They use Gloo over TCP, not NCCL or RDMA."))
     return verdicts

@@ -1,27 +1,27 @@
-"""Which pairs to measure next. It knows no hardware, so a simulation can stand in for that."""
+"""Which pairs to measure next. It does not touch hardware, so tests can simulate a network."""
 
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from rackbook.node_pairs.evidence import Pair, Rail, Sample, rails_of
+from rackbook.node_pairs.diagnosis import Pair, Rail, Sample, rails_of
 
-ALL_UP_TO = 16  # nodes, where the mode is `auto`
+ALL_UP_TO = 16  # the `auto` mode measures all pairs up to this number of nodes
 SCREEN_ROUNDS = 3
 
-# Lone pairs stop being measured again after this many, or once so many in a row have recovered.
-_MOST_PAIRS_AGAIN, _ENOUGH_RECOVERED = 200, 16
+# Retests of single pairs stop after this many, or after this many in a row were healthy.
+_MAX_PAIR_RETESTS, _ENOUGH_RECOVERED = 200, 16
 
-# Takes disjoint pairs and whether they are alone, and measures them at once, on every rail.
+# Measures disjoint pairs at the same time, on every rail. The flag marks a retest.
 Measure = Callable[[list[Pair], bool], list[Sample]]
 
 
 def round_robin(nodes: Sequence[str]) -> Iterator[list[Pair]]:
-    """Every pair once, in N − 1 rounds of disjoint pairs, or N where N is odd."""
-    places = len(nodes) + len(nodes) % 2
-    for turn in range(places - 1):
-        ring = [*range(turn, places - 1), *range(turn), places - 1]
-        pairs = (sorted((ring[at], ring[-1 - at])) for at in range(places // 2))
+    """Every pair once, in N − 1 rounds of disjoint pairs, or N rounds if N is odd."""
+    slots = len(nodes) + len(nodes) % 2
+    for turn in range(slots - 1):
+        ring = [*range(turn, slots - 1), *range(turn), slots - 1]
+        pairs = (sorted((ring[at], ring[-1 - at])) for at in range(slots // 2))
         yield [(nodes[a], nodes[b]) for a, b in pairs if b < len(nodes)]
 
 
@@ -32,18 +32,18 @@ def rounds_of(nodes: int, mode: str) -> int:
 
 
 class Schedule:
-    """Rounds of disjoint pairs, and then each suspect by itself."""
+    """Measure rounds of disjoint pairs, then retest each suspect with no other pair running."""
 
     def __init__(self, nodes: Sequence[str], tolerance: float, seed: int = 0) -> None:
         self._nodes, self._tolerance, self._random = nodes, tolerance, random.Random(seed)
-        self._place = {node: place for place, node in enumerate(nodes)}
+        self._position = {node: position for position, node in enumerate(nodes)}
         self._samples: list[Sample] = []
 
     def follow(self, mode: str, measure: Measure) -> list[Sample]:
         every = rounds_of(len(self._nodes), mode) == rounds_of(len(self._nodes), "all")
         for pairs in round_robin(self._nodes) if every else self._screen():
             self._samples += measure(pairs, False)
-        for pair in self._second_looks():
+        for pair in self._retests():
             self._samples += measure([pair], True)
         return self._samples
 
@@ -51,21 +51,24 @@ class Schedule:
         return rails_of(self._samples, self._tolerance)
 
     def _pair(self, a: str, b: str) -> Pair:
-        return (a, b) if self._place[a] < self._place[b] else (b, a)
+        return (a, b) if self._position[a] < self._position[b] else (b, a)
 
     def _screen(self) -> Iterator[list[Pair]]:
-        """Neighbours by name come first. They mostly share a switch, so that the nodes behind a
-        slow uplink clear each other. Nodes that are not in doubt go on with strangers, which
-        costs no time and shows such a boundary.
+        """Three rounds. The first pairs neighbours by name, which usually share a switch.
+
+        Nodes behind a slow uplink are therefore fast with each other. Good nodes then get random
+        partners, which takes no extra time and reveals the slow uplink.
         """
         yield list(zip(self._nodes[::2], self._nodes[1::2], strict=False))
         for last in (False, True):
             rails = self._rails()
-            good = [node for node in self._nodes if all(rail.is_cleared(node) for rail in rails)]
-            doubted = sorted(set(self._nodes) - set(good), key=self._place.__getitem__)
+            good = [node for node in self._nodes if all(rail.has_good_link(node) for rail in rails)]
+            suspects = sorted(set(self._nodes) - set(good), key=self._position.__getitem__)
             self._random.shuffle(good)
-            # First the doubted meet good nodes; then each other, in case they share a switch.
-            yield self._match([*doubted, *good], [*doubted, *good] if last else [*good, *doubted])
+            # Suspects meet good nodes first. Then they meet each other: they may share a switch.
+            yield self._match(
+                [*suspects, *good], [*suspects, *good] if last else [*good, *suspects]
+            )
 
     def _match(self, choosers: list[str], choices: list[str]) -> list[Pair]:
         """Each node in turn takes the first free one that it has not met."""
@@ -78,34 +81,34 @@ class Schedule:
                 pairs.append(self._pair(node, partner))
         return pairs
 
-    def _second_looks(self) -> Iterator[Pair]:
-        """Each is chosen on all that is known by then, so one that clears a node spares others."""
-        lone = recovered = 0
+    def _retests(self) -> Iterator[Pair]:
+        """Choose each retest from all results so far, because one can make others unnecessary."""
+        singles = recovered = 0
         while True:
             rails = self._rails()
-            looks = (look for rail in rails for look in self._open_questions(rail))
-            pair, is_lone = min(looks, key=lambda look: look[1], default=(None, False))
-            enough = lone >= _MOST_PAIRS_AGAIN or recovered >= _ENOUGH_RECOVERED
-            if pair is None or (is_lone and enough):
+            needed = (retest for rail in rails for retest in self._needed_retests(rail))
+            pair, is_single = min(needed, key=lambda retest: retest[1], default=(None, False))
+            enough = singles >= _MAX_PAIR_RETESTS or recovered >= _ENOUGH_RECOVERED
+            if pair is None or (is_single and enough):
                 return
             yield pair
-            lone += is_lone
+            singles += is_single
             recovered = (
-                0 if any(pair in rail.bad for rail in self._rails()) else recovered + is_lone
+                0 if any(pair in rail.bad for rail in self._rails()) else recovered + is_single
             )
 
-    def _open_questions(self, rail: Rail) -> Iterator[tuple[Pair, bool]]:
-        """Pairs to measure alone, and whether each is for its own sake only."""
+    def _needed_retests(self, rail: Rail) -> Iterator[tuple[Pair, bool]]:
+        """Yield the pairs to retest, each with a flag: true if only that pair is the suspect."""
         suspects = list(rail.suspects())
         if not suspects:
             return
-        accused = {suspect.nodes[0] for suspect in suspects if suspect.kind == "node"}
-        good = [node for node in rail.nodes if rail.is_cleared(node) and node not in accused]
+        faulty = {suspect.nodes[0] for suspect in suspects if suspect.kind == "node"}
+        good = [node for node in rail.nodes if rail.has_good_link(node) and node not in faulty]
         tried = {a if b in good else b for a, b in rail.alone if (a in good) != (b in good)}
         for node in rail.nodes if good else ():
-            if (node in accused or not rail.is_cleared(node)) and node not in tried:
-                yield self._pair(node, self._witness(node, good, rail)), False
-        # Where one or two fast pairs make all others look slow, those too must repeat.
+            if (node in faulty or not rail.has_good_link(node)) and node not in tried:
+                yield self._pair(node, self._retest_partner(node, good, rail)), False
+        # If one or two fast pairs make all others look slow, retest the fast pairs too.
         fast = [pair for pair in rail.rates if pair not in rail.bad]
         yield from ((pair, False) for pair in fast if len(fast) < 3 and pair not in rail.alone)
         for suspect in suspects:
@@ -113,11 +116,11 @@ class Schedule:
                 pair = next(pair for pair in suspect.pairs if pair not in rail.alone)
                 yield pair, suspect.kind == "pair"
 
-    def _witness(self, node: str, good: list[str], rail: Rail) -> str:
-        """The good node that tells most: one not yet met, from a group not yet tried, nearby."""
+    def _retest_partner(self, node: str, good: list[str], rail: Rail) -> str:
+        """The best partner for a retest: a good node not yet met, in an untried group, nearby."""
         met = {other for pair in rail.rates if node in pair for other in pair}
         groups = Counter(rail.group.get(other) for other in met)
-        here = self._place[node]
+        here = self._position[node]
         return min(
-            good, key=lambda n: (n in met, groups[rail.group[n]], abs(self._place[n] - here))
+            good, key=lambda n: (n in met, groups[rail.group[n]], abs(self._position[n] - here))
         )

@@ -1,69 +1,75 @@
-"""Verdicts as tables, and as a list for Slurm."""
+"""The tables of a survey, and the list of nodes to exclude."""
 
 import pandas as pd
 
-from rackbook.inputs.paths import natural
-from rackbook.node_pairs.verdicts import Verdicts
+from rackbook.node_pairs.analysis import LINK, Verdicts
+from rackbook.node_pairs.readers import as_verdicts
 from rackbook.prose import listing
 from rackbook.record.folder import write_text
-from rackbook.report.display import Listings, Note, Table
+from rackbook.report.display import Listings, Note
 from rackbook.run import Run
 
+_PAIR_COLUMNS = ["node_a", "node_b", "busbw_gb_s", "verdict", "share", "rail", "a_to_b_gb_s"]
+_PAIR_COLUMNS += ["b_to_a_gb_s", "latency_us", "measured_again", "error"]
 
-def pair_table(verdicts: Verdicts) -> pd.DataFrame:
-    """One row a pair, with the figures of its worst rail."""
-    links = verdicts.links.assign(fine=verdicts.links["verdict"] == "ok")
-    worst = links.sort_values(["fine", "share"], na_position="first", kind="stable")
+
+def pair_table(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
+    """Return one row per pair of nodes, with the results of its worst rail.
+
+    Columns: `node_a`, `node_b`, `busbw_gb_s` (the slower direction), `verdict` (ok, slow or
+    failed), `share` (of the healthy bandwidth), `rail`, `a_to_b_gb_s`, `b_to_a_gb_s`, `latency_us`,
+    `measured_again` (whether it was retested), `error` and `source` (the hardware).
+    """
+    if isinstance(verdicts, pd.DataFrame) and set(_PAIR_COLUMNS) <= set(verdicts):
+        return verdicts.assign(source=verdicts.get("source", Verdicts.source))
+    verdicts = as_verdicts(verdicts)
+    links = verdicts.per_rail.assign(is_ok=verdicts.per_rail["verdict"] == "ok")
+    worst = links.sort_values(["is_ok", "share"], na_position="first", kind="stable")
     pairs = worst.drop_duplicates(["node_a", "node_b"])
-    place = {node: place for place, node in enumerate(verdicts.nodes)}
-    pairs = pairs.sort_values(["node_a", "node_b"], key=lambda names: names.map(place))
-    columns = ["node_a", "node_b", "busbw_gb_s", "verdict", "share", "rail", "a_to_b_gb_s"]
-    columns += ["b_to_a_gb_s", "latency_us", "measured_again", "error"]
-    return pairs[columns].reset_index(drop=True)
+    position = {node: position for position, node in enumerate(verdicts.nodes)}
+    pairs = pairs.sort_values(["node_a", "node_b"], key=lambda names: names.map(position))
+    return pairs[[*_PAIR_COLUMNS, "source"]].reset_index(drop=True)
 
 
-def suspect_table(verdicts: Verdicts) -> Table | Note:
-    """Every measurement of every bad link, under the suspect that explains it."""
-    if not verdicts.suspects:
-        return Note("There is no suspect.")
-    names = {"node": "{}", "pair": "pair", "boundary": "boundary", "rail": "rail"}
-    suspects = sorted(verdicts.suspects, key=lambda s: (s.kind == "pair", natural(s.nodes[:1])))
-    keys = pd.DataFrame(
-        [(names[s.kind].format(*s.nodes[:1]), *pair, s.rail) for s in suspects for pair in s.pairs],
-        columns=["suspect", "node_a", "node_b", "rail"],
-    )
-    rows = keys.merge(verdicts.samples)
-    scale, unit = verdicts.scale
-    when = ("round " + rows["round"].astype("string")).mask(rows["alone"], "alone")
-    norms = rows["rail"].map({rail.index: rail.norm for rail in verdicts.rails})
-    shown = {
-        "suspect": rows["suspect"],
-        "a": rows["node_a"],
-        "b": rows["node_b"],
-        "rail": rows["rail"] if verdicts.rails[1:] else None,
-        "measured": when,
-        unit: rows["busbw_gb_s"] * scale if verdicts.logged else None,
-        f"a to b, {unit}": rows["a_to_b_gb_s"] * scale,
-        f"b to a, {unit}": rows["b_to_a_gb_s"] * scale,
-        "of healthy": (rows["busbw_gb_s"] / norms).map("{:.0%}".format, na_action="ignore"),
-        "latency, µs": rows["latency_us"],
-        "error": rows["error"],
-    }
-    return Table(pd.DataFrame(shown).dropna(axis="columns", how="all"))
+def link_table(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
+    """Return one row per measurement of one rail. `explain` and `plot_map` accept this table.
+
+    The main columns: `launch`, `round`, `alone` (a retest), `node_a`, `node_b`, `rail`,
+    `busbw_gb_s` (the slower direction), `a_to_b_gb_s`, `b_to_a_gb_s`, `latency_us`, `error`,
+    `share` (of the healthy bandwidth) and `suspect`. For a slow or failed link, `suspect` is the
+    likely cause: the name of a node, or boundary, rail or pair. For other links it is empty.
+    """
+    verdicts = as_verdicts(verdicts)
+    causes: dict[tuple[str, str, int], list[str]] = {}
+    for suspect in verdicts.suspects:
+        name = suspect.nodes[0] if suspect.kind == "node" else suspect.kind
+        for pair in suspect.pairs:
+            causes.setdefault((*pair, suspect.rail), []).append(name)
+    rows = verdicts.samples
+    names = [listing(causes.get(link, ())) or None for link in rows[LINK].itertuples(index=False)]
+    return rows.assign(share=verdicts.share_of_healthy(rows), suspect=pd.array(names, "string"))
 
 
-def save_exclude(verdicts: Verdicts, run: Run) -> Listings | Note:
-    """Write `exclude.txt`, which `sbatch $(cat exclude.txt)` takes even when it is empty."""
-    option = f"--exclude={','.join(verdicts.excluded)}\n" if verdicts.excluded else ""
+def save_exclude(verdicts: Verdicts | pd.DataFrame, run: Run) -> Listings | Note:
+    """Write the faulty nodes to `exclude.txt` in the run's folder, and show the file.
+
+    It contains `--exclude=node3,node9`, or is empty, so `sbatch $(cat exclude.txt)` always works.
+    """
+    excluded = as_verdicts(verdicts).excluded
+    option = f"--exclude={','.join(excluded)}\n" if excluded else ""
     write_text(run.folder / "exclude.txt", option)
-    if not option:
-        return Note("No node is to be excluded, so exclude.txt is empty.")
-    return Listings({f"exclude.txt: {listing(verdicts.excluded)}": option})
+    return Listings({"exclude.txt": option}) if option else Note("`exclude.txt` is empty.")
 
 
-def metrics(verdicts: Verdicts) -> pd.DataFrame:
-    """For each launch: the median and the slowest pair, the failures, and each node's median."""
-    samples = verdicts.links if verdicts.logged else verdicts.samples  # not a pair's best log
+def metrics(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
+    """Return the `metrics` table, which `rackbook compare` and `--expect` read.
+
+    Per launch, it has the bandwidth of the median pair, the slowest pair and each node (the median
+    of its pairs), the median latency, and the number of failed pairs.
+    """
+    verdicts = as_verdicts(verdicts)
+    # If a pair has several logs, use the one that decides its verdict, not the best one.
+    samples = verdicts.per_rail if verdicts.is_imported else verdicts.samples
     samples = samples.assign(failed=samples["error"].notna())
     links = samples.groupby(["launch", "node_a", "node_b", "rail"]).agg(
         {"busbw_gb_s": "max", "latency_us": "min", "failed": "all"}
@@ -74,7 +80,7 @@ def metrics(verdicts: Verdicts) -> pd.DataFrame:
     )
     launches = pairs.groupby("launch")
     ends = pairs.reset_index().melt(["launch", "busbw_gb_s"], ["node_a", "node_b"], None, "subject")
-    figures = {
+    results = {
         ("median pair", "busbw_gb_s", "GB/s"): launches["busbw_gb_s"].median(),
         ("median pair", "latency_us", "µs"): launches["latency_us"].median(),
         ("slowest pair", "busbw_gb_s", "GB/s"): launches["busbw_gb_s"].min(),
@@ -83,7 +89,7 @@ def metrics(verdicts: Verdicts) -> pd.DataFrame:
     }
     rows = pd.concat(
         values.reset_index(name="value").assign(case=case, metric=metric, unit=unit)
-        for (case, metric, unit), values in figures.items()
+        for (case, metric, unit), values in results.items()
     ).dropna(subset="value")
     return rows.assign(
         better=rows["unit"].map(lambda unit: "higher" if unit == "GB/s" else "lower"),

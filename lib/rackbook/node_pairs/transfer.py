@@ -1,4 +1,4 @@
-"""What two processes do to measure the link between them."""
+"""The transfers with which two processes measure the link between them."""
 
 import os
 from collections.abc import Callable
@@ -14,15 +14,15 @@ from rackbook.errors import Error
 from rackbook.launch.rank.timing import time_calls
 from rackbook.node_pairs.spec import Survey
 
-DAMAGED = "the data arrived damaged"
+CORRUPT_DATA = "the received data is corrupt"
 
 _DEFAULT_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
-_LEAST_US = 200_000  # on a fast link, iterations are added until they take this long together
+_MIN_TOTAL_US = 200_000  # on a fast link, iterations are added until their total time reaches this
 _PINGS = 20
 
 
 class Transfer:
-    """One end of a communicator of two. `step` says what comes next, and restarts the deadline."""
+    """One end of a two-rank communicator. `step` names the next step and restarts the timeout."""
 
     def __init__(
         self, name: str, side: int, device: torch.device, step: Callable[[str], None]
@@ -31,9 +31,9 @@ class Transfer:
         step("connecting")
         if cuda := device.type == "cuda":
             torch.cuda.set_device(device)
-        patience = timedelta(days=1)  # the deadline is the parent's
+        no_timeout = timedelta(days=1)  # the parent process enforces the real timeout
         store = TCPStore(
-            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience
+            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=no_timeout
         )
         dist.init_process_group(
             "nccl" if cuda else "gloo",
@@ -41,13 +41,13 @@ class Transfer:
             rank=side,
             world_size=2,
             device_id=device if cuda else None,
-            timeout=patience,
+            timeout=no_timeout,
         )
         self._token = torch.zeros(1, dtype=torch.int32, device=device)
         self._time(0, self._token)
 
     def measure(self, survey: Survey) -> dict[str, Any]:
-        """The latency, and the rate at which this end sends."""
+        """Measure the latency, and the bandwidth at which this end sends."""
         self._step("timing small messages")
         latency = median(self._time(0, self._token, _PINGS) for _ in range(3)) / 2
         size = survey.message_bytes or _DEFAULT_BYTES[self._device.type]
@@ -58,23 +58,23 @@ class Transfer:
         return {"gb_s": rate, "latency_us": latency, "spread": (high - low) / middle}
 
     def _stream(self, sender: int, data: torch.Tensor, iterations: int) -> list[float]:
-        """One direction at a time, so that a fault in one shows as such."""
+        """Time messages in one direction only, so that a fault in that direction is visible."""
         sending = sender == self._side
         buffer = data if sending else torch.zeros_like(data)
         times: list[float] = []
         while True:
             self._step("sending" if sending else "receiving")
             times.append(self._time(sender, buffer))
-            more = len(times) <= iterations or sum(times[1:]) < _LEAST_US
+            more = len(times) <= iterations or sum(times[1:]) < _MIN_TOTAL_US
             self._pass(sender, self._token.fill_(more))  # the sender's clock decides
             if not self._token.item():
                 break
         if not torch.equal(buffer, data):
-            raise Error(DAMAGED)
-        return times[1:]  # the first made the connections
+            raise Error(CORRUPT_DATA)
+        return times[1:]  # the first message includes connection setup
 
     def _time(self, sender: int, message: torch.Tensor, repeats: int = 1) -> float:
-        """A message and its receipt. Without that, a send ends when a buffer has taken it."""
+        """Time a message and its acknowledgement. A send alone may end once it is buffered."""
 
         def trip() -> None:
             self._pass(sender, message)

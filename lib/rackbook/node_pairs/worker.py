@@ -1,7 +1,7 @@
 """One rank's part in a survey. It imports torch once, and forks a child for each measurement.
 
-The ranks share no communicator, only a key-value store on rank 0, which posts each round there.
-So a pair that hangs costs two children and nothing else.
+The ranks share no communicator. They share only a key-value store, where rank 0 posts each round.
+If a pair hangs, its two child processes are killed and the survey continues.
 """
 
 import json
@@ -19,22 +19,23 @@ from rackbook.errors import one_line
 from rackbook.launch import processes
 from rackbook.launch.rank import Rank
 from rackbook.launch.rank.runtime import forks
-from rackbook.node_pairs.evidence import Pair, Sample
+from rackbook.node_pairs.diagnosis import Pair, Sample
 from rackbook.node_pairs.schedule import Schedule, rounds_of
 from rackbook.node_pairs.spec import Survey
-from rackbook.node_pairs.transfer import DAMAGED, Transfer
+from rackbook.node_pairs.transfer import CORRUPT_DATA, Transfer
 
 _TURN = "waiting for its turn"
-# One end's death explains the other's error, and an error the other's hang.
+# If both ends fail, the higher value is the cause: a crash at one end is an error at the other,
+# and an error at one end is a hang at the other.
 _HUNG, _RAISED, _DIED, _CORRUPT = range(1, 5)
 
 
 @forks
 def main(rank: Rank, timeout: float, **fields: Any) -> None:
     if rank.world_size < 2:
-        rank.record(error="there is one rank")
+        rank.record(error="there is only one rank")
         return
-    processes.allow_many_sockets()  # the store holds two a rank
+    processes.allow_many_sockets()  # the store holds two sockets per rank
     agent = Agent(rank, Survey(**fields), timeout)
     if rank.index == 0:
         Leader(agent).lead()
@@ -47,7 +48,7 @@ def main(rank: Rank, timeout: float, **fields: Any) -> None:
 
 
 class Agent:
-    """Stands for one rail of a node, or on a single machine for one GPU or process."""
+    """Measures one rail of a node. On a single machine, it represents one GPU or process."""
 
     def __init__(self, rank: Rank, survey: Survey, timeout: float) -> None:
         self.rank, self.survey, self._timeout = rank, survey, timeout
@@ -55,11 +56,11 @@ class Agent:
         on_one_machine = rank.world_size == rank.per_node
         self.rails = 1 if on_one_machine else rank.per_node
         self._node, self._rail = divmod(rank.index, self.rails)
-        rank.progress("the meeting at the first node")
-        # The notebook's deadline must come first, since only it can say who hangs.
-        meeting = rendezvous("env://", rank.index, rank.world_size, timeout=timedelta(days=1))
-        self._store = next(meeting)[0]
-        rank.progress("the wait for a round")
+        rank.progress("the rendezvous with the first node")
+        # The notebook's timeout must expire first, because only it can tell which rank hangs.
+        stores = rendezvous("env://", rank.index, rank.world_size, timeout=timedelta(days=1))
+        self._store = next(stores)[0]
+        rank.progress("the wait for the next round")
         local = f"{'GPU' if rank.device.type == 'cuda' else 'rank'} {rank.local_index}"
         self.post(f"name/{rank.index}", local if on_one_machine else rank.host)
 
@@ -78,34 +79,34 @@ class Agent:
         child = fork.Process(target=self._measure, args=(name, pair, theirs), daemon=True)
         child.start()
         theirs.close()
-        # Rails connect at once and are timed in turn, since several may share a port.
+        # All rails connect together, but are timed one by one because they may share a port.
         earlier = [f"result/{number}/{node}/{rail}" for rail in range(self._rail) for node in pair]
         result = self._follow(ours, earlier)
         self.post(f"result/{number}/{self._node}/{self._rail}", result)
         if "error" not in result:  # the other end may still be reading from this one
             self.fetch(*(f"result/{number}/{node}/{self._rail}" for node in pair))
         child.kill()
-        child.join(3)  # one that is stuck in a driver cannot be killed
+        child.join(3)  # a child that is stuck in a driver cannot be killed
         ours.close()
 
     def _follow(self, child: Connection, earlier: list[str]) -> dict[str, Any]:
-        """The child's result, or why there is none."""
+        """Wait for the child's result. If it dies or hangs, return an error instead."""
         doing = "starting"
         try:
-            while any(self._hears(child) for _ in range(4)):
-                if isinstance(said := child.recv(), dict):
-                    return said
-                if (doing := said) == _TURN:
+            while any(self._poll(child) for _ in range(4)):
+                if isinstance(message := child.recv(), dict):
+                    return message
+                if (doing := message) == _TURN:
                     self.fetch(*earlier)
                     child.send(None)
         except (EOFError, OSError):
             return {"error": f"died while {doing}", "weight": _DIED}
         return {"error": f"hung for {self._timeout:g} s while {doing}", "weight": _HUNG}
 
-    def _hears(self, child: Connection) -> bool:
-        """Wait a quarter of the deadline, showing the notebook now and then that all is well."""
+    def _poll(self, child: Connection) -> bool:
+        """Wait up to a quarter of the timeout. Report progress, so this rank does not look hung."""
         if time.monotonic() - self._reported > self._timeout / 4:
-            self.rank.progress("the measuring of a pair")
+            self.rank.progress("the measurement of a pair")
             self._reported = time.monotonic()
         return child.poll(self._timeout / 4)
 
@@ -119,7 +120,7 @@ class Agent:
         except Exception as error:
             traceback.print_exc()
             cause = one_line(error)[:300]
-            weight = _CORRUPT if cause == DAMAGED else _RAISED
+            weight = _CORRUPT if cause == CORRUPT_DATA else _RAISED
             parent.send({"error": f"failed: {cause}", "weight": weight})
         parent.recv()  # until it is killed
 
@@ -131,7 +132,7 @@ class Leader:
         self._agent, self._rank, self._number = agent, agent.rank, 0
         firsts = range(0, self._rank.world_size, agent.rails)
         self._names: list[str] = agent.fetch(*(f"name/{index}" for index in firsts))
-        self._places = {name: place for place, name in enumerate(self._names)}
+        self._positions = {name: position for position, name in enumerate(self._names)}
 
     def lead(self) -> None:
         survey = self._agent.survey
@@ -142,15 +143,17 @@ class Leader:
     def _measure(self, pairs: list[Pair], alone: bool) -> list[Sample]:
         agent, rounds = self._agent, rounds_of(len(self._names), self._agent.survey.mode)
         self._number += 1
-        doing = f"{' and '.join(pairs[0])} alone" if alone else f"round {self._number} of {rounds}"
+        doing = (
+            f"the retest of {'–'.join(pairs[0])}" if alone else f"round {self._number} of {rounds}"
+        )
         self._rank.progress(doing, min(self._number - 1, rounds) / (rounds + 1))
-        places = [[self._places[name] for name in pair] for pair in pairs]
-        agent.post(f"round/{self._number}", places)
-        agent.take_part(self._number, places)
+        positions = [[self._positions[name] for name in pair] for pair in pairs]
+        agent.post(f"round/{self._number}", positions)
+        agent.take_part(self._number, positions)
         return [self._record(pair, rail, alone) for pair in pairs for rail in range(agent.rails)]
 
     def _record(self, pair: Pair, rail: int, alone: bool) -> Sample:
-        keys = (f"result/{self._number}/{self._places[name]}/{rail}" for name in pair)
+        keys = (f"result/{self._number}/{self._positions[name]}/{rail}" for name in pair)
         a, b = self._agent.fetch(*keys)
         where = {"round": self._number, "alone": alone, "node_a": pair[0], "node_b": pair[1]}
         if "error" in a or "error" in b:

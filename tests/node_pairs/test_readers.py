@@ -1,12 +1,13 @@
 import json
+import re
 from itertools import combinations
-from types import SimpleNamespace
 
 import pytest
 
 import rackbook
 from rackbook.collectives import read_runs
-from rackbook.node_pairs import Survey, explain, from_logs, metrics, pair_table
+from rackbook.errors import UsageError
+from rackbook.node_pairs import Survey, answer, explain, from_logs, metrics, pair_table
 from support import nccl_log
 
 HOSTS = ["gpu-1", "gpu-2", "gpu-3", "gpu-10", "gpu-11"]
@@ -22,7 +23,7 @@ def judge(folder, text_of=log, name="{a}_{b}.log"):
         path = folder / "logs" / name.format(a=a, b=b, number=number)
         path.parent.mkdir(exist_ok=True, parents=True)
         path.write_text(text_of(a, b))
-    verdicts = from_logs(read_runs(folder / "logs"), Survey(), SimpleNamespace(environment={}))
+    verdicts = from_logs(read_runs(folder / "logs"), Survey())
     return verdicts, {found.code: found for found in explain(verdicts)}
 
 
@@ -38,6 +39,7 @@ def test_the_real_17_nodes(real_logs, tmp_path, cli):
     values = {name: pair["value"] for name, pair in expected["pairs"].items() if pair["value"]}
     assert pairs["busbw_gb_s"].dropna().to_dict() == values
     assert {f.code for f in result.findings if f.level == "problem"} == {"slow-pair", "failed-pair"}
+    assert all(value in result.answer for value in ("13 of 136", "5.28 GB/s", "13.5 GB/s"))
     assert (tmp_path / "o/node_pairs/exclude.txt").read_text() == ""
 
 
@@ -69,10 +71,10 @@ def test_a_log_of_other_sizes_is_not_taken_for_a_slow_pair(tmp_path):
         tmp_path, lambda a, b: log(a, b, 2, powers=(10, 11)) if a == "gpu-10" else log(a, b)
     )
     assert set(pair_table(verdicts)["verdict"]) == {"ok"}
-    assert "gpu-10_gpu-11.log" in found["pair-left-out"].text
+    assert found["pair-left-out"].subjects == [str(tmp_path / "logs/gpu-10_gpu-11.log")]
 
 
-def test_neither_one_size_a_run_nor_one_short_log_hides_a_loss_at_large_sizes(tmp_path):
+def test_neither_one_size_per_run_nor_one_short_log_hides_a_loss_at_large_sizes(tmp_path):
     def text(a, b):
         top = [] if a == "gpu-10" else [log(a, b, 20 if "gpu-3" in (a, b) else 48, powers=[30])]
         return "".join([*(log(a, b, 1, powers=[power]) for power in (10, 12, 14)), *top])
@@ -97,8 +99,9 @@ def test_a_node_that_is_slow_only_with_other_ranks_is_not_cleared(tmp_path):
         return (fewer + more).replace("7host0", a).replace("7host1", b)
 
     _, found = judge(tmp_path, text)
-    assert "on 2 ranks" in found["slow-elsewhere"].text
-    assert "follow the runs of 4 ranks" in found["pair-left-out"].text
+    assert found["slow-elsewhere"].subjects == ["gpu-10", "gpu-11"]
+    assert "2 ranks" in found["slow-elsewhere"].text
+    assert re.findall(r"\d+", found["pair-left-out"].text) == ["4", "2"]  # used, and not used
     assert "no-slow-node" not in found
 
 
@@ -119,14 +122,17 @@ def test_another_file_named_after_a_pair_is_no_failed_run(tmp_path):
     assert found.keys() == {"not-a-pair", "no-slow-node"}
 
 
-def test_a_crash_of_unknown_nodes_clears_nobody(tmp_path):
+def test_a_crash_of_unknown_nodes_is_a_problem(tmp_path):
     crash = "srun: error: Segmentation fault"
-    _, found = judge(tmp_path, lambda a, b: crash if a == "gpu-10" else log(a, b), "{number}.out")
+    verdicts, found = judge(
+        tmp_path, lambda a, b: crash if a == "gpu-10" else log(a, b), "{number}.out"
+    )
     assert (found["failed-pair"].level, "no-slow-node" in found) == ("problem", False)
+    assert "failed" in answer(verdicts)
 
 
 @pytest.mark.parametrize(("rate", "level"), [(17.5, "warning"), (12, "problem")])
-def test_one_lucky_pair_convicts_nobody_of_a_small_loss(tmp_path, rate, level):
+def test_one_healthy_pair_is_not_enough_to_prove_a_small_loss(tmp_path, rate, level):
     def of_four_nodes(a, b):
         return "" if b == "gpu-11" else log(a, b, 20 if b == "gpu-2" else rate)
 
@@ -144,5 +150,5 @@ def test_a_name_that_no_node_could_have_stays_out_of_the_exclude_list(tmp_path):
 
 
 def test_logs_of_anything_but_pairs_are_refused(tmp_path):
-    with pytest.raises(rackbook.Error, match="two nodes"):
+    with pytest.raises(UsageError, match="two nodes"):
         judge(tmp_path, lambda *_: nccl_log({1024: 1}, nodes=4))

@@ -1,4 +1,4 @@
-"""Pairs from the runs in two-node nccl-tests logs."""
+"""Verdicts from two-node nccl-tests logs, and from the tables of an earlier run."""
 
 import re
 from collections import Counter
@@ -13,9 +13,9 @@ import pandas as pd
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import natural
 from rackbook.inputs.units import format_size
-from rackbook.node_pairs.evidence import norm_of
+from rackbook.node_pairs.analysis import SETTINGS, Verdicts
+from rackbook.node_pairs.diagnosis import healthy_rate
 from rackbook.node_pairs.spec import Survey
-from rackbook.node_pairs.verdicts import Verdicts
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding
 from rackbook.run import Run
@@ -23,19 +23,41 @@ from rackbook.run import Run
 _OTHER_COLLECTIVE_TOLERANCE = 0.2
 
 
-def from_logs(runs: pd.DataFrame, survey: Survey, run: Run) -> Verdicts:
-    """Judge the pairs in a table of `rackbook.collectives.read_runs`."""
+def as_verdicts(data: Verdicts | pd.DataFrame) -> Verdicts:
+    """Judge a `links` table or a table of `read_runs`. Verdicts are returned unchanged."""
+    if isinstance(data, Verdicts):
+        return data
+    columns = set(getattr(data, "columns", ()))
+    if {"hosts", "average_gb_s"} <= columns:
+        return from_logs(data)
+    if not {"node_a", "node_b", "alone"} <= columns or data.empty:
+        raise UsageError(
+            "this needs the individual measurements of node pairs. Pass the result of `measure`, "
+            "`from_logs` or `read_runs`, or a saved `links` table with at least one row."
+        )
+    settings = data.reindex(columns=SETTINGS).iloc[0].dropna()
+    return Verdicts(data, **settings)
+
+
+def from_logs(runs: pd.DataFrame, survey: Survey | None = None, run: Run | None = None) -> Verdicts:
+    """Judge the node pairs in two-node nccl-tests logs. Returns the same object as `measure`.
+
+    runs: the table that `rackbook.collectives.read_runs` returns.
+    survey: gives `tolerance` and `link_gbit_s`. Default: `Survey()`.
+    run: if given, its report says which logs the results come from.
+    """
+    survey = survey or Survey()
     runs = runs.assign(hosts=_hosts(runs))
     is_pair = runs["hosts"].map(len) == 2
     if not is_pair.any():
         raise UsageError(
-            "none of these logs is of a run on two nodes, with its `Rank` lines. Give one log a "
-            "pair, or read them with the collectives notebook."
+            "none of these logs has a run on exactly two nodes, with the `Rank` lines that name "
+            "them. Give one log per pair of nodes, or use the collectives notebook."
         )
     findings = list(_left_out(runs[~is_pair]))
     runs = runs[is_pair]
     finished = _sweeps(runs[runs["complete"] & runs["busbw_gb_s"].map(bool)])
-    # Only like can be held against like, and sendrecv is the plainest test of a link.
+    # Compare only runs of the same collective and rank count. sendrecv tests a link most directly.
     kinds = Counter(zip(finished["collective"], finished["ranks"].fillna(0), strict=True))
     common = [kind for kind, n in kinds.items() if n >= 0.5 * max(kinds.values())]
     kind = max(common, key=lambda k: (k[0] == "sendrecv", kinds[k], k[1]), default=("unknown", 0))
@@ -53,33 +75,37 @@ def from_logs(runs: pd.DataFrame, survey: Survey, run: Run) -> Verdicts:
             rows += [{"node_a": a, "node_b": b, "busbw_gb_s": rate} for rate in found]
     judged = {(row["node_a"], row["node_b"]) for row in rows}
     if not rows:
-        raise UsageError("the runs in these logs have no size in common. Give those of one sweep.")
+        raise UsageError(
+            "these logs have no message size in common. Give logs with the same sizes."
+        )
     if unlike := list(runs.loc[[pair not in judged for pair in runs["hosts"]], "source"].unique()):
-        text = f"{listing(Path(name).name for name in unlike)}: no {kind[0]} with the sizes and "
-        text += "ranks of the other logs, so not judged. Run these pairs again like the rest."
+        text = (
+            f"Some pairs were not checked: {_file_names(unlike)}. They have no {kind[0]} run with "
+            "the same sizes and rank count as the other logs. Run them again with those settings."
+        )
         findings.append(Finding("warning", "pair-left-out", text, unlike))
 
     same_test = finished[~is_kind & (finished["collective"] == kind[0])]
     if len(others := same_test[~same_test["source"].isin(unlike)]):
-        text = f"The verdicts follow the runs of {kind[1]} ranks, and not those of "
-        text += (
-            f"{listing(others['ranks'].dropna().unique())}. Give those alone to have them judged."
+        text = (
+            f"The verdicts use only the runs with {kind[1]} ranks. To check the runs with "
+            f"{listing(others['ranks'].dropna().unique())} ranks, read their logs separately."
         )
         findings.append(Finding("warning", "pair-left-out", text, others["source"].unique()))
 
     gpus = listing(sorted(set(filter(None, runs["gpu"]))), 3)
     span = " to ".join(dict.fromkeys(map(format_size, sizes[:1] + sizes[-1:])))
-    source = f"nccl-tests' {kind[0]}" + f", {span}," * bool(span) + f" on {gpus or 'unknown GPUs'}"
-    run.environment["imported"] = f"Figures from {count(runs['source'].nunique(), 'log')}: {source}"
-    run.environment["conditions"] = {"collective": kind[0], "ranks": int(kind[1]), "GPU": gpus}
+    source = f"nccl-tests {kind[0]}" + f", {span}," * bool(span) + f" on {gpus or 'unknown GPUs'}"
+    if run:
+        run.environment["imported"] = f"From {count(runs['source'].nunique(), 'log')}: {source}"
+        run.environment["conditions"] = {"collective": kind[0], "ranks": int(kind[1]), "GPU": gpus}
     peaks = [max(own.values()) for own in finished["busbw_gb_s"][rates.index]]
     verdicts = Verdicts(
         pd.DataFrame(rows).assign(trial=range(len(rows))),
         survey.tolerance,
         source,
-        logged=True,
         link_gbit_s=survey.link_gbit_s,
-        peak_gb_s=norm_of(peaks, survey.tolerance)[0],
+        peak_gb_s=healthy_rate(peaks, survey.tolerance)[0],
         findings=findings,
     )
     verdicts.findings += _slow_elsewhere(finished[~is_kind], verdicts)
@@ -87,7 +113,7 @@ def from_logs(runs: pd.DataFrame, survey: Survey, run: Run) -> Verdicts:
 
 
 def _hosts(runs: pd.DataFrame) -> list[tuple[str, ...]]:
-    """Each run's nodes. One that died before naming them has its file's, or else its path's."""
+    """Each run's nodes. If it died before naming them, use its file's other runs, or its path."""
     named = [tuple(sorted(hosts, key=natural)) for hosts in runs["hosts"]]
     in_file: dict[str, set[tuple[str, ...]]] = {source: set() for source in runs["source"]}
     for source, hosts, complete in zip(runs["source"], named, runs["complete"], strict=True):
@@ -105,7 +131,7 @@ def _hosts(runs: pd.DataFrame) -> list[tuple[str, ...]]:
         hosts if hosts in in_file[source] else only.get(source) or from_path(source)
         for source, hosts in zip(runs["source"], named, strict=True)
     ]
-    # Beside a pair's log, a file that is named like it and holds nothing is some other output.
+    # If a pair has a real log, a file with a similar name and no run is not a failure of the pair.
     bare = runs["section"].isna() & (runs["error"] == "")
     logged = set(compress(found, ~bare))
     return [
@@ -114,7 +140,7 @@ def _hosts(runs: pd.DataFrame) -> list[tuple[str, ...]]:
 
 
 def _pattern(path: str, hosts: tuple[str, ...]) -> str | None:
-    """The end of a path that spells its two hosts, with any number in the place of each of its."""
+    """A regular expression that finds the two hosts in paths like this one, with other numbers."""
     spans = [[*re.finditer(rf"{re.escape(host)}(?!\d)", path)][-1:] for host in hosts]
     if len(hosts) != 2 or not all(spans):
         return None
@@ -124,7 +150,7 @@ def _pattern(path: str, hosts: tuple[str, ...]) -> str | None:
 
 
 def _sweeps(runs: pd.DataFrame) -> pd.DataFrame:
-    """A pair's runs of different sizes, such as one size a run, as one sweep."""
+    """Merge a pair's runs of different sizes, such as one size per run, into one sweep."""
     runs = runs.copy()
     for _, own in runs.groupby(["hosts", "collective", "ranks"], dropna=False):
         if len(set(map(frozenset, sweeps := own["busbw_gb_s"]))) > 1:
@@ -138,23 +164,23 @@ def _sweeps(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _comparable(runs: pd.DataFrame) -> tuple[pd.Series, list[int]]:
-    """Each run's mean over the usual sizes, which is mostly its footer; and those sizes."""
+    """Return each run's mean bandwidth over the most common set of sizes, and those sizes."""
     usual = Counter(map(frozenset, runs["busbw_gb_s"])).most_common(1)
     sizes = sorted(usual[0][0]) if usual else []
-    # A run may begin later than the rest. One that ends sooner lacks the sizes that matter.
+    # A run may start at a larger size than the others, but it must include the largest size.
     reaching = [own for own in runs["busbw_gb_s"] if sizes[-1] in own]
     shared = [size for size in sizes if all(size in own for own in reaching)]
     sizes = shared if len(shared) > len(sizes) / 2 else sizes
     whole = runs["busbw_gb_s"][[set(sizes) <= set(own) for own in runs["busbw_gb_s"]]]
     means = whole.map(lambda own: fmean(own[size] for size in sizes)).astype(float)
-    # The footer has six digits, where a slow link's rows print as 0.00.
+    # Prefer the log's own average. It has six digits, while a slow link's rows can print as 0.00.
     same = [len(own) == len(sizes) for own in whole]
     return runs["average_gb_s"][means.index].astype(float).where(same, means), sizes
 
 
 def _error(run: Any) -> str | None:
     if pd.isna(run.section):
-        return f"{Path(run.source).name} holds no run"
+        return f"{Path(run.source).name} contains no run"
     if run.wrong:
         return f"{run.collective} gave wrong values"
     if not run.complete:
@@ -162,17 +188,21 @@ def _error(run: Any) -> str | None:
     return None if run.average_gb_s > 0 else f"{run.collective} measured no bandwidth"
 
 
+def _file_names(paths: list[str]) -> str:
+    return listing(Path(path).name for path in paths)
+
+
 def _left_out(runs: pd.DataFrame) -> Iterator[Finding]:
     began = runs["section"].notna() | (runs["error"] != "")
     died = began & ~runs["complete"] & (runs["hosts"].map(len) < 2)
     if sources := list(runs.loc[died, "source"].unique()):
         text = (
-            f"{listing(Path(name).name for name in sources)}: a run stopped before it named its "
-            "nodes, so a pair has failed that may not be among these. See the job's output."
+            f"A run stopped before it printed its node names: {_file_names(sources)}. That pair "
+            "failed, but may be missing from this report. Find its nodes in the job's output."
         )
         yield Finding("problem", "failed-pair", text, sources)
     if sources := list(runs.loc[~died, "source"].unique()):
-        text = f"{listing(Path(name).name for name in sources)}: no run on two nodes. Left out."
+        text = f"Files that contain no two-node run were ignored: {_file_names(sources)}."
         yield Finding("warning", "not-a-pair", text, sources)
 
 
@@ -185,7 +215,7 @@ def _slow_elsewhere(others: pd.DataFrame, verdicts: Verdicts) -> Iterator[Findin
         pairs = [pair for pair in runs["hosts"][rates.index[rates < floor]] if pair not in bad]
         if pairs:
             text = (
-                f"{listing(map('–'.join, pairs))}: slow in {collective} on {ranks} ranks, "
-                "though not in the runs that the verdicts follow. Run these pairs again."
+                f"Some pairs are slow in {collective} with {ranks} ranks, but not in the runs used "
+                f"for the verdicts: {listing(map('–'.join, pairs))}. Run these pairs again."
             )
             yield Finding("warning", "slow-elsewhere", text, [n for pair in pairs for n in pair])

@@ -1,0 +1,1 @@
+"""The findings of a survey, and its one-sentence answer."""
