@@ -35,11 +35,13 @@ def _plot_by_size(launches: pd.DataFrame, y: str, label: str) -> Any:
     if points.empty:
         return Note("There are no results to plot.")
     columns = min(3, points["collective"].nunique())
+    colors = sns.color_palette(n_colors=len(points["line"].cat.categories))
     median = median_high if y == "time_us" else median_low
     grid = sns.relplot(
         points, x="bytes", y=y, kind="line", estimator=median, errorbar=("pi", 100),
-        hue="line", style="line", markers=True, dashes=False, facet_kws={"legend_out": False},
+        hue="line", palette=colors, style="line", markers=True, dashes=False,
         col="collective", col_wrap=columns, height=2.8, aspect=4.1 / columns,
+        facet_kws={"legend_out": False},
     )  # fmt: skip
     bound = points.query("launch_bound").groupby(["collective", "line", "bytes"])[y]
     for (collective, _, size), value in bound.agg(median).items():
@@ -65,5 +67,6 @@ def plot_spread(launches: pd.DataFrame) -> Any:
     _, ax = plt.subplots(figsize=(11.5, 1 + 0.3 * len(spread)))
     sns.heatmap(100 * spread, vmin=0, vmax=50, cmap="Oranges", annot=True, fmt=".0f", ax=ax)
     ax.set(xlabel="Message size", ylabel="")
+    ax.tick_params(axis="y", rotation=0)
     set_title(ax, f"Spread of the time between launches (%): {describe(launches)}")
     return ax

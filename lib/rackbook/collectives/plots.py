@@ -11,6 +11,7 @@ from rackbook.report.plots import shorten
 _MAX_LINES = 8  # per collective
 _SLOWEST_LINES = 3  # that are kept if there are more
 _OTHERS = "all other runs"
+_FIRST = (_OTHERS, "out of place")  # these get the first colour of the palette
 
 
 def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
@@ -39,6 +40,7 @@ def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
     low, middle, high = map(cases["time_us"].transform, ("min", "median", "max"))
     sizes = rows["bytes"].map(_size_label)
     return rows.assign(
+        collective=_short_labels(rows["collective"], 30).astype(str),
         line=_short_labels(line, 70),
         curve=_short_labels(curve, 50),
         message_size=pd.Categorical(sizes, sizes.iloc[rows["bytes"].argsort()].unique(), True),
@@ -58,7 +60,7 @@ def _series_lines(rows: pd.DataFrame) -> pd.Series:
 def _short_labels(names: pd.Series, length: int) -> pd.Categorical:
     """Shorten long names, and number those that would become equal."""
     labels: dict[str, str] = {}
-    for number, name in enumerate(names.unique(), 1):
+    for number, name in enumerate(sorted(names.unique(), key=_FIRST.__contains__, reverse=True), 1):
         label = shorten(name, length)
         labels[name] = f"{label} ({number})" if label in labels.values() else label
     return pd.Categorical(names.map(labels), list(labels.values()))

@@ -38,7 +38,7 @@ class Sweep:
     """Which collectives to measure and at which message sizes, or which logs to read instead."""
 
     collectives: Annotated[tuple[str, ...], _collectives] = parameter(
-        "all", "Or a list, such as all_reduce,all_gather,reduce_scatter,alltoall."
+        "all", "Collectives to measure: all, or a list such as all_reduce,all_gather."
     )
     min_bytes: Size = parameter("1K", "Smallest message size. 1K is 1,024 bytes, as in nccl-tests.")
     max_bytes: Size = parameter("16M", "Largest message size.")
@@ -47,24 +47,24 @@ class Sweep:
         None, "A list of sizes, such as 1M,25M, to measure instead of the range."
     )
     dtype: Annotated[str, _dtype] = parameter(
-        "float32", "Or float16, bfloat16, float64, int8, uint8, int32 or int64."
+        "float32", "Data type: float16, bfloat16, float32, float64, int8, uint8, int32 or int64."
     )
     reduction: Literal["sum", "prod", "min", "max", "avg"] = parameter(
-        "sum", "Or prod, min, max or avg."
+        "sum", "Reduction: sum, prod, min, max or avg."
     )
     warmup: Annotated[int, between(0, 100_000)] = parameter(2, "Untimed calls per size.")
     iterations: Annotated[int, between(1, 100_000)] = parameter(10, "Timed calls per size.")
     placement: Literal["auto", "in_place", "out_of_place", "both"] = parameter(
-        "auto", "in_place, out_of_place or both. auto prefers out_of_place."
+        "auto", "Buffers: in_place, out_of_place or both. auto prefers out_of_place."
     )
     cuda_graph: bool = parameter(
         False, "Replay the calls as a CUDA graph, to remove the CPU's launch overhead."
     )
     groups: Literal["all", "node", "rail"] = parameter(
-        "all", "Or node (one group per node), or rail (one group per local rank)."
+        "all", "all (one group), node (one group per node) or rail (one group per local rank)."
     )
     engine: Literal["torch", "nccl-tests"] = parameter(
-        "torch", "Or nccl-tests, to run NVIDIA's binaries."
+        "torch", "torch (torch.distributed) or nccl-tests (NVIDIA's binaries)."
     )
     nccl_tests: str | None = parameter(None, "Folder that contains the nccl-tests binaries.")
     mpi: str = parameter("pmix", "How to start the binaries: a value for srun --mpi, or mpirun.")
