@@ -153,7 +153,7 @@ def test_two_runs_of_one_notebook_share_its_parameters(lab):
 
 def test_a_run_that_is_given_its_spec_records_that_and_no_other_variable(lab):
     start = "run = rackbook.start('own', Spec(width=width), timeout='2m')"
-    result, errors = lab("width = '8'\nnotes = 'mine'", start, FINISH)
+    result, errors = lab("width = '8'\nremark = 'mine'", start, FINISH)
     assert (result.parameters, errors) == ({"width": 8, "logs": None, "timeout": 120}, [])
     assert not result.findings
     result, _ = lab(start, "width = 9", "with run.measuring(): pass", FINISH)

@@ -27,7 +27,8 @@ def verdict_table(change: Change) -> Table:
     headings = {"name": "case", "low": "95% low", "high": "95% high"}
     headings |= dict(zip(["before", "after"], change.names, strict=True))
     shown = cases[[*columns, "launches_needed"]].dropna(axis="columns", how="all")
-    return Table(shown.rename(columns=headings), formats={"ratio": "{:.3f}".format})
+    caption = "Each value is the geometric mean of the launches."
+    return Table(shown.rename(columns=headings), caption, formats={"ratio": "{:.3f}".format})
 
 
 def difference_table(change: Change) -> Table:

@@ -47,6 +47,8 @@ def format_for(name: str) -> Format:
 
 
 def plain_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if value.is_integer() else format_number(value)
     return str(value)

@@ -9,6 +9,7 @@ import nbformat
 from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
 
+from rackbook.inputs.units import label
 from rackbook.record.folder import Folder, RunFolder, write_text
 from rackbook.record.result import Result, load, read_notebook
 from rackbook.report import environment
@@ -50,6 +51,7 @@ def write_report(folder: Folder) -> None:
         "tables": sorted(path.stem for path in folder.tables.glob("*.csv")),
         "samples": _unshown_samples(result, notebook),
         "launches": [launch.path.name for launch in folder.launches()],
+        "parameters": [(name, label(name, value)) for name, value in result.parameters.items()],
         "outputs_of": _outputs_of,
         "index": _link_to_index(folder),
         "lacks_notebook": lacks_notebook(folder),

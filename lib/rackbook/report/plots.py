@@ -12,6 +12,7 @@ import matplotlib as mpl
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
 
 from rackbook.inputs.units import format_size
@@ -27,6 +28,9 @@ _INCHES_PER_TICK = 0.7
 def set_title(plot: Any, text: str) -> None:
     """Put a wrapped title above a whole plot. It is also the plot's alternative text."""
     figure = plot.figure
+    if isinstance(figure.get_layout_engine(), ConstrainedLayoutEngine):
+        figure.draw_without_rendering()  # the title's position depends on the final layout
+        figure.set_layout_engine("none")
     # matplotlib's own wrapping would read `$x$` as mathematics, whatever the theme says.
     box = figure.get_tightbbox()
     width = int(max(box.width, 6) * _LETTERS_PER_INCH)
