@@ -7,9 +7,10 @@ import pandas as pd
 
 import rackbook
 from rackbook.serving import Sweep, answer, explain, measure, metrics, summarize
-from support import SHARED, need
+from support import ROOT, SHARED, need
 
 DATA = SHARED / "data" / "serving"
+NOTEBOOK = ROOT / "notebooks" / "serving.ipynb"
 
 
 class Outcome(NamedTuple):

@@ -1,5 +1,9 @@
 """The findings, the answer and the plots, on synthetic results for which the outcome is known."""
 
+from types import SimpleNamespace
+
+import matplotlib.pyplot as plt
+import nbformat
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -22,7 +26,7 @@ from rackbook.serving import (
 )
 from rackbook.serving.analysis import points
 from rackbook.serving.analysis.frontier import SPEED, frontier
-from serving.measuring import numbers
+from serving.measuring import NOTEBOOK, numbers
 
 
 def launches(*rows, **common):
@@ -293,3 +297,34 @@ def test_the_wrong_table_is_a_usage_error():
     for function in (metrics, failures):
         with pytest.raises(UsageError):
             function(summary)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning", "error::FutureWarning")
+@pytest.mark.parametrize(
+    ("rows", "plots"),
+    [
+        ([("a", 1, 0, None, {"errors": 100, "ttft_ms_p50": None})], 0),
+        ([("a", 1, None, None)], 1),
+        ([("a", 1, 100, 10, {"complete": False})], 1),
+        ([("$x^$", 1, 100, 10), ("b" * 300, 2, 9, None), ("c", 1, 9, 9, {"concurrency": None})], 3),
+    ],
+    ids=["failed", "no token counts", "interrupted", "mixed"],
+)
+def test_the_notebooks_cells_survive_partial_results(rows, plots):
+    cells = {cell.id: cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if "outputs" in cell}
+    table = launches(*rows)
+    variables = {
+        "run": SimpleNamespace(hardware="CPU"),
+        "sweep": Sweep(),
+        "measured": points.Measurement(table, points.request_table([]), []),
+        "points": table,
+        "summary": summarize(table),
+    }
+    plt.close("all")
+    with plt.rc_context():
+        for name, source in cells.items():
+            if name not in ("parameters", "start", "measure", "findings"):
+                exec(source, variables)
+    assert len(plt.get_fignums()) == plots
+    plt.close("all")

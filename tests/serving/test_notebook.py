@@ -6,11 +6,9 @@ import sys
 
 import rackbook
 from rackbook.suite import catalog
-from serving.measuring import need_small_model
+from serving.measuring import NOTEBOOK, need_small_model
 from serving.mock_server import Mock, reply
-from support import ROOT, everything_in, options, shown, wait_until
-
-NOTEBOOK = ROOT / "notebooks" / "serving.ipynb"
+from support import everything_in, options, shown, wait_until
 
 
 def test_with_no_url_a_real_model_is_started_measured_and_stopped(tmp_path, spawn):

@@ -35,6 +35,7 @@ def plot_pareto(launches: pd.DataFrame, sweep: Sweep | None = None) -> sns.Facet
     sns.scatterplot(valid(_plotted(launches)), **xy, s=12, alpha=0.3, legend=False)
     if itl_ms := sweep and sweep.max_itl_ms:
         grid.refline(x=1000 / itl_ms, linestyle=":")
+    grid.ax.plot(0, 0)  # extends the axes to the origin
     grid.set(xlim=0, ylim=0, xlabel="tokens/s per user", ylabel=f"output {unit}")
     label_loads(grid.ax, points, SPEED, y)
     set_title(grid, "Throughput and speed per user, for up to 20 deployments")

@@ -28,26 +28,32 @@ def summarize(launches: pd.DataFrame) -> pd.DataFrame:
     """
     if not {"deployment", "load", "fault", SPEED} <= set(launches) or launches.empty:
         raise UsageError("expected rows of the serving notebook's `launches` or `summary` table.")
-    if "launch" in launches:
-        points = launches.groupby(["deployment", "load"], sort=False)
-        launches = pd.concat([_median_launch(point) for _, point in points]).drop(columns="launch")
-    summary = launches.reset_index(drop=True).assign(on_frontier=False)
+    summary = launches.reset_index(drop=True)
+    if "launch" in summary:
+        points = summary.groupby(["deployment", "load"], sort=False)
+        totals = pd.DataFrame([_aggregate(point) for _, point in points]).set_index("median_row")
+        totals = totals.astype({name: COLUMNS[name] for name in ("errors", "meets_limits")})
+        summary = summary.loc[totals.index].assign(**totals).drop(columns="launch")
+    summary = summary.reset_index(drop=True).assign(on_frontier=False)
     for _, rows in valid(summary).groupby("deployment"):
         summary.loc[frontier(rows, "output_tokens_per_s").index, "on_frontier"] = True
     return summary
 
 
-def _median_launch(point: pd.DataFrame) -> pd.DataFrame:
-    faultless = point["fault"].isna()
-    ranked = (point[faultless] if faultless.any() else point).sort_values("output_tokens_per_s")
-    judged = point[faultless | point["fault"].isin(["failed"])] if faultless.any() else point
-    spreads = {
-        name: spread(list(rows[column].fillna(0))) if len(rows := valid(point)) else np.nan
-        for name, column in _SPREADS.items()
+def _aggregate(point: pd.DataFrame) -> dict[str, Any]:
+    """The index of a point's median launch, and the columns that describe all of its launches."""
+    if not (usable := point["fault"].isna()).any():
+        usable = ~usable  # all launches have a fault, so use them all
+    ranked, rows = point.loc[usable, "output_tokens_per_s"].sort_values(), valid(point)
+    return {
+        "median_row": ranked.index[(len(ranked) - 1) // 2],
+        **_pooled(point[usable | point["fault"].isin(["failed"])]),
+        "launches": len(ranked),
+        **{
+            name: spread(list(rows[column].fillna(0))) if len(rows) else np.nan
+            for name, column in _SPREADS.items()
+        },
     }
-    middle = ranked.iloc[[(len(ranked) - 1) // 2]]
-    row = middle.assign(**_pooled(judged), launches=len(ranked), **spreads)
-    return row.astype({name: COLUMNS[name] for name in ("errors", "meets_limits")})
 
 
 def _pooled(launches: pd.DataFrame) -> dict[str, Any]:
