@@ -101,6 +101,7 @@ def test_every_cell_shows_something_for_every_kind_of_real_capture(real, tmp_pat
 
 
 SETUP_CELLS = ["imports", "parameters", "start", "measure", "stacked-bars", "choose-ranks"]
+SETUP_CELLS += ["choose-columns"]
 
 
 def run_cells(parameters):

@@ -33,7 +33,7 @@ class Cause(NamedTuple):
 
 
 def ranked(profile: Profile, rates: pd.DataFrame) -> list[Cause]:
-    if profile.steps.empty:
+    if not profile.step_ns > 0:
         return []
     late = list(_late_ranks(profile)) or list(_held_up(profile))
     slow = list(_slow_collectives(profile, rates))

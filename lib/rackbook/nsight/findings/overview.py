@@ -18,7 +18,7 @@ _PERIODS = {"step": "a step", "cycle": "one cycle of kernels", "capture": "the c
 
 def answer(profile: Profile, rates: pd.DataFrame, change: pd.DataFrame) -> str:
     clauses = []
-    if profile.steps.empty:
+    if not profile.step_ns > 0:
         clauses.append("the captures contain no GPU work, only calls and ranges on the host")
     else:
         ranked = causes.ranked(profile, rates)
@@ -68,7 +68,7 @@ def _shares(profile: Profile) -> list[str]:
 
 
 def time_split(profile: Profile) -> Iterator[Finding]:
-    if profile.steps.empty:
+    if not profile.step_ns > 0:
         return
     text = sentence(f"with {profile.label}, {_step_time(profile)}: {listing(_shares(profile))}")
     for name, time in profile.step_kernels["total_ns"].items():
