@@ -1,13 +1,14 @@
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rackbook
+from rackbook.serving import prompt_file
 from rackbook.serving.measuring import small_model
-from rackbook.serving.worker import prompts
 from rackbook.serving.worker.prompts import WORDS, Prompts
 from serving.measuring import need_small_model
 
@@ -38,8 +39,12 @@ def test_a_file_is_read_however_it_was_saved(tmp_path):
     lines = ["é\u2028", {"text": "b", "output_length": 5}, {"body": {"messages": parts}}]
     text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines)
     (tmp_path / "p.gz").write_bytes(gzip.compress(text.encode("utf-16")))
-    read = [(prompt.text, prompt.output_tokens) for prompt in prompts.read(tmp_path / "p.gz")]
+    read = [(prompt.text, prompt.output_tokens) for prompt in prompt_file.read(tmp_path / "p.gz")]
     assert read == [("é\u2028", None), ("b", 5), ("c", None)]
+    with prompt_file.plain_copy(tmp_path / "p.gz") as copy:
+        made = [Prompts("s", 1, 8, file=copy).make(number) for number in range(3)]
+    assert {(it.text[-1], it.output_tokens) for it in made} == {("\u2028", 8), ("b", 5), ("c", 8)}
+    assert not Path(copy).exists()
 
 
 @pytest.mark.parametrize(
@@ -48,4 +53,4 @@ def test_a_file_is_read_however_it_was_saved(tmp_path):
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "p.jsonl").write_text(f'"fine"\n{line}\n')
     with pytest.raises(rackbook.Error, match=r"p\.jsonl, line 2"):
-        prompts.read(tmp_path / "p.jsonl")
+        prompt_file.read(tmp_path / "p.jsonl")

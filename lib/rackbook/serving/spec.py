@@ -15,7 +15,8 @@ from rackbook.inputs.spec import FieldError, convert_fields, documented, paramet
 from rackbook.inputs.units import parse_share
 from rackbook.inputs.values import Files, Unquoted, between, convert, pairs, split
 from rackbook.record.secrets import HIDDEN
-from rackbook.serving.worker import endpoint, prompts
+from rackbook.serving import prompt_file
+from rackbook.serving.worker import endpoint
 
 MAX_POINTS = 100
 MAX_REQUESTS = 1_000_000  # per load
@@ -87,7 +88,7 @@ def _typed(value: Any) -> Any:
 
 
 def _prompt_file(value: Any) -> str:
-    prompts.read(Path(value), most=1_000)  # a quick check; the whole file is read later
+    prompt_file.read(Path(value), most=1_000)  # a quick check; the whole file is read later
     return str(value)
 
 

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rackbook.launch.rank import hardware
 from rackbook.notebook.progress import Progress
 from rackbook.record.findings import Finding
 from rackbook.record.secrets import Secrets
+from rackbook.serving import prompt_file
 from rackbook.serving.analysis import points
 from rackbook.serving.measuring import preflight
 from rackbook.serving.measuring.pool import Clients, Row
@@ -37,16 +39,20 @@ class Sweeper:
         self._sweep, self._job, self._save = sweep, job, save
         self._requests = [points.request_table([])]
         self._tokenizer = None
+        self._prompt_file: str | None = None
         self._latency_s: dict[str, float] = {}  # the shortest latency of each deployment
 
     def requests(self) -> pd.DataFrame:
         return pd.concat(self._requests, ignore_index=True)
 
     def run(self, endpoints: Sequence[Endpoint], progress: Progress) -> None:
+        path = self._sweep.prompts
+        with prompt_file.plain_copy(Path(path)) if path else nullcontext() as self._prompt_file:
+            self._run_launches(endpoints, progress)
+
+    def _run_launches(self, endpoints: Sequence[Endpoint], progress: Progress) -> None:
         """Deployments take turns within each launch, so that drift affects them equally."""
         sweep, job = self._sweep, self._job
-        if sweep.prompts:
-            prompts.read(Path(sweep.prompts))
         if sweep.tokenizer:
             self._tokenizer = load_tokenizer(sweep.tokenizer)
         loads = {endpoint.name: sweep.loads() for endpoint in endpoints}
@@ -80,7 +86,7 @@ class Sweeper:
     def _prompts(self) -> prompts.Prompts:
         sweep = self._sweep
         lengths = (sweep.input_tokens, sweep.output_tokens, sweep.shared_prefix)
-        return prompts.Prompts(secrets.token_hex(8), *lengths, sweep.prompts, self._job.seed)
+        return prompts.Prompts(secrets.token_hex(8), *lengths, self._prompt_file, self._job.seed)
 
     def _check(self, endpoint: Endpoint, clients: Clients) -> Endpoint:
         refused = [] if self._sweep.ignore_eos else preflight.LENGTH_FIELDS
