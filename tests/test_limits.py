@@ -7,8 +7,9 @@ from click.testing import CliRunner
 
 from rackbook.cli import load_commands
 from rackbook.errors import UsageError
-from rackbook.serving import Sweep, formats
-from rackbook.serving.imported import import_results
+from rackbook.serving import Sweep
+from rackbook.serving.readers import formats
+from rackbook.serving.readers.results import import_results
 
 
 def numbers(count):

@@ -10,7 +10,7 @@ from rackbook.record.findings import Finding, at_most
 from rackbook.record.folder import Folder, whole
 from rackbook.record.result import FORMAT, load_all
 from rackbook.serving import Sweep
-from rackbook.serving.imported import import_results
+from rackbook.serving.readers.results import import_results
 
 FORMATS = Path(__file__).with_name("formats")
 

@@ -55,6 +55,7 @@ def test_an_empty_table_or_plot_says_why(capsys):
         ("busbw_gb_s", "bus bandwidth (GB/s)"),
         ("gpu_time_ms", "GPU time (ms)"),
         ("tokens_per_s_per_user", "tokens/s per user"),
+        ("ttft_ms_p50", "TTFT p50 (ms)"),
         ("message_bytes", "message size"),
         ("Already Written", "Already Written"),
     ],

@@ -59,7 +59,7 @@ def test_a_job_across_nodes_ends_in_the_same_folder_as_a_local_run(tmp_path, clu
         env=ON_PATH,
     ).finish(0)
     cluster.assert_nothing_is_left(command)
-    for words in ("RUNNING on node[2-4]", "collectives: 0%", "CPU figures", "Report: "):
+    for words in ("RUNNING on node[2-4]", "collectives: 0%", "(CPU, not GPU)", "Report: "):
         assert words in command.output
     result = rackbook.load(tmp_path / out / "collectives")
     assert [rank["host"][-1] for rank in result.environment["ranks"]] == list("223344")

@@ -14,7 +14,10 @@ from rackbook.report.plots import log_axis, set_title, size_axis, standalone
 
 
 def highlights(launches: pd.DataFrame) -> Table:
-    """Show `curve_summary(launches)` without its empty columns."""
+    """Show the plateau, peak and latency of each curve, as a table whose `.frame` is numeric.
+
+    This is `curve_summary(launches)` without its empty columns.
+    """
     return Table(curve_summary(launches).dropna(axis="columns", how="all"))
 
 

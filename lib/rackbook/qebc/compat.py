@@ -87,7 +87,10 @@ def plot_bounds(measured: Measurement | pd.DataFrame) -> Any:
 
 @standalone
 def plot_scaling(measured: Measurement | pd.DataFrame) -> Any:
-    """Plot a node's throughput against threads, replicas and p99 latency."""
+    """Plot a node's throughput by threads, replicas and p99 latency.
+
+    `measured` is the result of `measure`, or its `launches` or `summary` table.
+    """
     measured = as_measurement(measured)
     rows = like_first_row(measured.per_launch, "dtype", "pooling")
     rows = rows[rows["variant"].isin(UNSHARDED)].assign(rate=rows["lookups_per_s"] / 1e6)

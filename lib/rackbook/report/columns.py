@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rackbook.inputs.units import format_number, format_size
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Format = Callable[[Any], str]
 
@@ -27,6 +30,9 @@ def heading(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z\d_]*", name):
         return name
     name = re.sub(r"_per_s(?=_|$)", "/s", re.sub(r"(?<![a-z])bytes$", "size", name))
+    name = re.sub(r"(_[mun]s)(_p\d+|_mean)$", r"\2\1", name)  # ttft_ms_p50 is TTFT p50 (ms)
+    if unit := _UNITS.get(f"_{name}"):
+        return unit
     suffix = next((suffix for suffix in _UNITS if name.endswith(suffix)), "")
     words = " ".join(_WORDS.get(word, word) for word in name.removesuffix(suffix).split("_"))
     return f"{words} ({_UNITS[suffix]})" if suffix else words
@@ -38,12 +44,16 @@ def metric_heading(metric: str, unit: str) -> str:
     return f"{heading(re.sub(f'_{suffix}$', '', metric))} ({unit})" if unit else heading(metric)
 
 
-def format_for(name: str) -> Format:
+def format_for(name: str, values: "pd.Series") -> Format:
     """A name ending in `bytes` is a size, and one ending in `share` or `spread` a percentage."""
     last_word = name.rpartition("_")[2]
     if last_word == "bytes":
         return format_size
-    return "{:.1%}".format if last_word in ("share", "spread") else plain_text
+    if last_word in ("share", "spread"):
+        return "{:.1%}".format
+    if (values % 1 != 0).any():
+        return format_number
+    return "{:,.0f}".format if (values >= 10_000).any() else "{:.0f}".format
 
 
 def plain_text(value: Any) -> str:

@@ -89,8 +89,9 @@ class Table:
         return pd.DataFrame(zip(*columns, strict=True), columns=names)
 
     def _format(self, name: str, column: "pd.Series") -> Format:
-        is_numeric = column.dtype.kind in "iuf"
-        return self.formats.get(name) or (format_for(name) if is_numeric else plain_text)
+        if name in self.formats or column.dtype.kind not in "iuf":
+            return self.formats.get(name, plain_text)
+        return format_for(name, column.dropna())
 
     def _repr_html_(self) -> str:
         if not len(self.frame):

@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocator
 
 from rackbook.inputs.units import format_size
 from rackbook.report.display import Note
@@ -92,7 +92,7 @@ def _positive_range(axes: Axes, axis: str) -> tuple[float, float]:
 def _set_ticks(axis: Any, ticks: Any, label: Callable[[float], str]) -> None:
     axis.set_major_locator(ticks)
     axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
 def shorten(label: str, most: int = 100) -> str:

@@ -75,7 +75,10 @@ def _table(summary: pd.DataFrame, columns: str) -> Table:
 
 
 def highlights(summary: pd.DataFrame) -> Table:
-    """Show the throughput, latency and errors of each deployment and load."""
+    """Show the throughput, latency and errors of each deployment and load.
+
+    `summary` is the result of `summarize`. The table's `.frame` is numeric.
+    """
     return _table(summary, ".*tokens_per_s.*|(ttft|itl)_ms_p(50|99)|meets_limits|errors|fault")
 
 
@@ -85,7 +88,10 @@ def workload(summary: pd.DataFrame) -> Table:
 
 
 def failures(requests: pd.DataFrame) -> Table | Note:
-    """Count the failed requests of `measure(...).requests`, by kind of error."""
+    """Count the failed requests of `measure(...).requests`, by kind of error.
+
+    There is one row per deployment and kind of error.
+    """
     if "error" not in requests:
         raise UsageError("`failures` needs the `requests` table.")
     kinds = requests.groupby(["deployment", "load", "error"], sort=False)["message"]
