@@ -46,7 +46,7 @@ def answer(change: Change) -> str:
     elif better:
         sentence = f"Yes, performance is better in {better:,} of {total}"
     elif unclear:
-        sentence = f"Inconclusive: the launches cannot decide {unclear:,} of {total}"
+        sentence = f"Inconclusive: more launches are needed for {unclear:,} of {total}"
     elif same:
         sentence = f"No, the results agree within {change.tolerance:.0%} in {total}"
     else:
@@ -148,7 +148,7 @@ def _inconclusive(change: Change) -> Iterator[Finding]:
         text = (
             f"{count(len(likely), 'case')} probably got worse, but among so many cases this could "
             f"be chance. The worst is {_first_case(likely)}. Repeat both runs with at least "
-            f"{likely['launches_needed'].min():,} launches before you sign off."
+            f"{likely['launches_needed'].min():,} launches before you accept the change."
         )
         yield Finding("warning", "probably-worse", text, list(likely["case"].unique()))
     if len(noisy := noisy.drop(likely.index)):
@@ -156,7 +156,7 @@ def _inconclusive(change: Change) -> Iterator[Finding]:
         text = (
             f"In {count(len(noisy), 'case')}, the launches vary too much to confirm or rule out a "
             f"change of {change.tolerance:.0%}. The worst ratio is in {_first_case(noisy)}. About "
-            f"{needed:,} launches per run would decide "
+            f"{needed:,} launches per run would give a verdict for "
             f"{'it' if len(noisy) == 1 else 'half of these cases'}."
         )
         yield Finding("warning", "inconclusive", text, list(noisy["case"].unique()))

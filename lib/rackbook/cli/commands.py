@@ -41,31 +41,39 @@ def list_notebooks(names: tuple[str, ...]) -> None:
     "names", nargs=-1, required=True, metavar="NAME|PATH|all...", envvar="RACKBOOK_NOTEBOOKS"
 )
 @click.option(
-    "-p", "values", multiple=True, metavar="KEY=VALUE", help="Set a parameter. A list is 1,8,32."
+    "-p",
+    "values",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set a parameter. Write a list as 1,8,32.",
 )
 @click.option(
     "-f", "files", multiple=True, metavar="FILE", type=PATH, help="Read parameters from YAML."
 )
-@click.option("--preset", default="quick", metavar="quick|full", help="Use full on a real cluster.")
+@click.option(
+    "--preset", default="quick", metavar="quick|full", help="Run size. Use full on a real cluster."
+)
 @click.option(
     "--sweep", "sweeps", multiple=True, metavar="KEY=A,B", help="Run once for each value."
 )
 @click.option(
-    "--interleave", is_flag=True, help="Alternate a sweep's launches, and compare its points."
+    "--interleave", is_flag=True, help="Alternate between sweep values, and compare them."
 )
 @expect_option
 @junit_option
 @out_option
 @click.option("--dry-run", is_flag=True, help="Show what would run, or the batch script.")
-@click.option("--each-node", is_flag=True, help="Run on all nodes at once, each node alone.")
+@click.option("--each-node", is_flag=True, help="Test each node separately, in parallel.")
 @click.option("--slurm", is_flag=True, help="Submit a batch job, with the options below.")
 @click.option("--nodes", metavar="N")
 @click.option("--gpus-per-node", metavar="G")
 @click.option("--partition", metavar="NAME")
 @click.option("--account", metavar="NAME")
-@click.option("--time", metavar="LIMIT", help="Such as 30, 90m or 1:30:00.")
+@click.option("--time", metavar="LIMIT", help="Time limit, such as 30, 90m or 1:30:00.")
 @click.option("--nodelist", metavar="NODES")
-@click.option("--sbatch", multiple=True, metavar="ARG", help="Such as --sbatch=--exclude=node3.")
+@click.option(
+    "--sbatch", multiple=True, metavar="ARG", help="Extra option, such as --sbatch=--exclude=node3."
+)
 @wait_flag
 @verbose_flag
 def run(

@@ -13,7 +13,7 @@ from rackbook.suite import workspace
 
 @rackbook.command()
 def doctor() -> None:
-    """Check what this machine has and lacks. Exits with 1 if something is present but broken."""
+    """Check this machine's setup. Exits with 1 if something is installed but broken."""
     from rackbook.suite.doctor import examine
 
     states = []
@@ -35,7 +35,9 @@ def init(folder: Path) -> None:
 
 @rackbook.command()
 @click.argument("folder", metavar="[DIR]", type=PATH, required=False)
-@click.option("--port", type=click.IntRange(1, 65535), help="[the first free one from 8888]")
+@click.option(
+    "--port", type=click.IntRange(1, 65535), help="Port to use. [the first free port from 8888]"
+)
 def lab(folder: Path | None, port: int | None) -> None:
     """Open JupyterLab on the notebooks, on loopback and with this environment's kernel."""
     workspace.serve(expand_user(folder or workspace.default_folder()), port, terminal.line)

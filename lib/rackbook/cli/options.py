@@ -32,7 +32,7 @@ expect_option = click.option(
     "--expect",
     multiple=True,
     metavar="RULE|FILE",
-    help="An acceptance rule, such as 'all_reduce plateau >= 400 GB/s'. Exits with 3 if missed.",
+    help="Acceptance rule, such as 'all_reduce plateau >= 400 GB/s'. Exits with 3 if not met.",
 )
 
 

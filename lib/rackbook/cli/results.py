@@ -33,7 +33,7 @@ from rackbook.suite.settings import Setting
 @verbose_flag
 @out_option
 def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str | None) -> None:
-    """Say what changed from one run to another. A regression exits with 3."""
+    """Show what changed between two runs. Exits with 3 if there is a regression."""
     settings = [Setting(key, value) for key, value in values.items() if value is not None]
     plan = Plan(RunFolder.at(out), points(catalog.select(["compare"]), settings, "quick"))
     commands.run_here(plan, lambda _: None)
@@ -53,7 +53,7 @@ def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str 
 @junit_option
 @verbose_flag
 def rerun(folder: Path, out: Path | None, dry_run: bool, wait: bool, junit: Path | None) -> None:
-    """Repeat a run, with the notebooks, parameters, seeds and settings that its folder holds.
+    """Repeat a run, with its saved notebooks, parameters, seeds and settings.
 
     This executes the code in the folder, so rerun only a folder that you trust.
     """

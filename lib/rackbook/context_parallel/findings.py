@@ -98,7 +98,7 @@ def _advice(summary: pd.DataFrame) -> tuple[str, str]:
     if name == BASELINE:
         reason = f"no plan is clearly better by block count (imbalance {best['imbalance']:.2f})"
         return name, f"Keep `{name}`, PyTorch's default: {reason}"
-    gain = f"its predicted speedup over `{BASELINE}` (PyTorch's default) is {best['speedup']:.2f}"
+    gain = f"its predicted speedup over `{BASELINE}` (PyTorch's default) is {best['speedup']:.2f}×"
     if best["speedup"] <= 1.01:
         gain = f"it is predicted to be about as fast as `{BASELINE}` (PyTorch's default)"
         if best["remote_share"] < baseline["remote_share"]:
@@ -185,8 +185,8 @@ def _measured_time(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
         elif change.verdict == "better":
             level, certainty = "warning", f"{certainty}, so `{BASELINE}` is faster here"
         text += (
-            f" Its speedup over `{BASELINE}` is {change.ratio:.2f} (geometric mean; {certainty}). "
-            f"The block counts of this batch predict {predicted:.2f}."
+            f" Its speedup over `{BASELINE}` is {change.ratio:.2f}× (geometric mean; {certainty}). "
+            f"The block counts of this batch predict {predicted:.2f}×."
         )
     if timings.processes > 1:
         text += f" Gathering the keys and values adds {_median(rows['gather_ms'])} with any plan."
@@ -216,7 +216,7 @@ def _prediction(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Finding
         )
     else:
         text += (
-            "The timings do not point to a slow rank. The counts ignore noise, the fixed cost per "
+            "The timings do not indicate a slow rank. The counts ignore noise, the fixed cost per "
             "call and the extra cost of partly masked blocks, which all matter when ranks have "
             f"little work. {_MORE_WORK}"
         )

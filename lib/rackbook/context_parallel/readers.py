@@ -60,7 +60,7 @@ def _read(path: Path, parse: Callable[[str], Any], max_values: int) -> Any:
         except ValueError:
             raise UsageError("it is not a complete numeric array. Write it with np.save.") from None
         if array.size > max_values:
-            raise UsageError(f"it exceeds the limit of {max_values:,} values. Save fewer.")
+            raise UsageError(f"it exceeds the limit of {max_values:,} values. Save fewer values.")
         return array
     text = files.read_typed(path, MAX_CHARACTERS)
     if "\0" in text:

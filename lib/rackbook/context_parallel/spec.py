@@ -105,7 +105,7 @@ class Study:
         "all", "Plans to compare, such as ptrr,balanced. Add your own as file.py:function."
     )
     timing: Literal["auto", "always", "never"] = parameter(
-        "auto", "always or never. auto times attention unless a CPU would take too long."
+        "auto", "Whether to time attention: always, never or auto (unless too slow on a CPU)."
     )
     batch_size: Annotated[int, between(1, 4096)] = parameter(
         1, "Sequences per timed call. They all use the same mask."

@@ -27,7 +27,9 @@ def find_files(paths: Paths) -> list[Path]:
         for path in _matches(expand_user(pattern)):
             matches.append(path)
             if len(found) + len(matches) > MAX_FILES:
-                raise UsageError(f"{pattern} matches over {MAX_FILES:,} files. Name fewer.")
+                raise UsageError(
+                    f"{pattern} matches over {MAX_FILES:,} files. Use a narrower pattern."
+                )
         if not matches or not str(pattern):
             raise UsageError(f"no file found at {str(pattern)!r} (relative to {Path.cwd()}).")
         for path in sorted(matches, key=natural):

@@ -37,8 +37,8 @@ def causes(nodes: Sequence[dict[str, Any]], ranks: Sequence[dict[str, Any]]) -> 
     }:
         text = (
             f"The CPU frequency of {listing(scaled)} changes with the load (governor "
-            f"{listing(sorted(set(scaled.values())))}), which adds noise to short timings. To fix "
-            "the frequency, run `cpupower frequency-set -g performance`."
+            f"{listing(sorted(set(scaled.values())))}), which adds noise to short timings. To keep "
+            "the frequency constant, run `cpupower frequency-set -g performance`."
         )
         yield Finding("info", "noise-cpu-frequency", text, list(scaled))
     if slowed := [rank for rank in ranks if rank["throttled"]]:

@@ -25,7 +25,7 @@ class Survey:
         5, "Timed messages per direction. More are sent if they take under 0.2 s in total."
     )
     tolerance: Share = parameter(
-        "10%", "Loss of bandwidth that counts as slow. It is widened if results are noisy."
+        "10%", "Loss of bandwidth that counts as slow. Noisy results raise this threshold."
     )
     link_gbit_s: Annotated[float, parse_gbit_s] | None = parameter(
         None, "Link rate per rail, to tell if all pairs are slow. Default: detected."

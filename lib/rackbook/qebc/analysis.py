@@ -140,11 +140,11 @@ def compare_cases(measured: Measurement, row: Any, base: Any, column: str = "p50
 
 
 def summarize(launches: pd.DataFrame) -> pd.DataFrame:
-    """One row per valid case: the medians over launches, and the speed-up over eager."""
+    """One row per valid case: the medians over launches, and the speedup over eager."""
     grouped = _median_over_nodes(launches).groupby(CASE, sort=False, as_index=False)
     p50 = {case: rows.set_index("launch")["p50_us"] for case, rows in grouped}
     if any(("eager", *case[1:]) not in p50 for case in p50):
-        raise UsageError("a speed-up needs the rows of the variant eager. Keep them in the table.")
+        raise UsageError("a speedup needs the rows of the variant eager. Keep them in the table.")
     speedups = [_paired_ratio(p50[("eager", *case[1:])], times) for case, times in p50.items()]
     rows = (
         grouped[VALUES]

@@ -122,7 +122,7 @@ class Lookups:
         "1,2", "Threads per replica. Values after the first are used only to measure scaling."
     )
     replicas: Annotated[tuple[int, ...], _list_of(between(1, 256))] | None = parameter(
-        None, "Processes per node, listed like threads. Default: 1,2,4... up to the ranks per node."
+        None, "Numbers of processes per node to try. Default: 1,2,4... up to the ranks per node."
     )
     cores: Annotated[Any, _cores] | None = parameter(
         None, "Cores to pin the replicas to: all, or a list such as 0-3,8. Default: no pinning."

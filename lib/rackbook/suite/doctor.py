@@ -86,7 +86,7 @@ def _slurm() -> Check:
     if not shutil.which("sbatch"):
         return Check("Slurm", "absent", "not found. To use several nodes, work on a login node.")
     if not (nodes := set(output_of("sinfo", "--noheader", "--Node", "--format=%N").split())):
-        return Check("Slurm", "absent", "sinfo gets no answer here. Check `scontrol ping`.")
+        return Check("Slurm", "absent", "Slurm does not respond. Check `scontrol ping`.")
     settings = site.find() or "none (put your partition and account in a rackbook.toml)"
     version = output_of("sbatch", "--version").strip()
     return Check(
@@ -99,7 +99,7 @@ def _folder(path: Path) -> Check:
     try:
         tempfile.TemporaryFile(dir=there).close()
     except OSError as error:
-        text = f"cannot write in {there}: {error.strerror}. Work elsewhere, or give --out."
+        text = f"cannot write in {there}: {error.strerror}. Use another folder, or set --out."
         return Check("folder", "broken", text)
     mounts = [m for m in psutil.disk_partitions(all=True) if there.is_relative_to(m.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "?"

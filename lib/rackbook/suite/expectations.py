@@ -55,7 +55,9 @@ def across(results: Sequence[Result], rules: Sequence[str]) -> Iterator[Finding]
             why = "no notebook of this run has this metric. Each metrics.csv lists the valid names."
             yield _unmatched(rule, why)
         elif names := [r.folder.path.name for r in spared if not any(r is j for j in judged)]:
-            yield _unmatched(rule, f"{listing(names)} did not record it, but other points did.")
+            yield _unmatched(
+                rule, f"{listing(names)} did not record it, but other sweep points did."
+            )
 
 
 def _is_about(finding: Finding, rule: str) -> bool:

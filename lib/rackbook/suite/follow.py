@@ -43,7 +43,7 @@ def _abandoned(result: Result, states: dict[str, State]) -> str | None:
     if result.environment.get("host") == hostname():
         return None if is_running_here(result) else "the process that ran it was killed."
     if job and (state := State.of(job)).is_over:
-        return f"Slurm job {job} ended before the notebook finished: it is {state}."
+        return f"Slurm job {job} ended before the notebook finished. The job is {state}."
     return None
 
 

@@ -81,7 +81,7 @@ class Plan:
             for name, value in Secrets(point.parameters).hide(point.parameters).items():
                 if name in point.given and HIDDEN in str(value):
                     raise UsageError(
-                        f"{name} holds a secret, which is never saved, so a later process cannot "
+                        f"{name} has a secret, which is never saved, so a later process cannot "
                         "use it. Export it as a variable, and read that in the notebook. In "
                         "rackbook's own notebooks, write ${NAME} instead of the secret."
                     )

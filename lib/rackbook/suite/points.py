@@ -125,7 +125,7 @@ def _expand(
     sweeps = [setting for setting in chosen.values() if setting.swept]
     for sweep in sweeps:
         if sweep.value in ([], [None]):
-            raise sweep.refuse(f"the sweep over {sweep.key} has no values. List some.")
+            raise sweep.refuse(f"the sweep over {sweep.key} has no values. Add at least one.")
     if (size := math.prod(len(sweep.value) for sweep in sweeps)) > MAX_POINTS:
         raise UsageError(f"this sweep has {size:,} points, and the limit is {MAX_POINTS:,}.")
     for swept_to in product(*(sweep.value for sweep in sweeps)):

@@ -48,7 +48,7 @@ def replan(earlier: Plan, run: RunFolder) -> Plan:
     )
     plan.refuse_secrets()
     if HIDDEN in str(plan.site):
-        raise UsageError("the run's settings held a secret, which is not saved. Use rackbook run.")
+        raise UsageError("a secret in the run's settings was not saved. Use `rackbook run`.")
     os.chdir(cwd)
     if plan.site:
         os.environ[site.VARIABLE] = str(plan.run.plan)
@@ -63,7 +63,7 @@ def _source(plan: Plan, point: Point) -> str:
     folders = (result.folder for other in alike for result in plan.results(other))
     ran = (path for folder in folders for path in (folder.notebook, folder.launch(0).notebook))
     if not (path := next(filter(Path.is_file, (*ran, Path(point.notebook))), None)):
-        raise UsageError(f"{plan.run.path} holds no notebook of {point.name}. Use rackbook run.")
+        raise UsageError(f"{plan.run.path} has no notebook for {point.name}. Use `rackbook run`.")
     notebook = read_notebook(path)
     notebook.metadata.pop("papermill", None)
     cells = [c for c in notebook.cells if "injected-parameters" not in c.metadata.get("tags", [])]

@@ -99,7 +99,7 @@ class _Reader:
     def _value(self, node: yaml.Node) -> Any:
         self._values += 1
         if self._values > _MOST_VALUES:
-            raise self.refuse(node, f"the file holds over {_MOST_VALUES:,} values.")
+            raise self.refuse(node, f"the file has over {_MOST_VALUES:,} values.")
         if isinstance(node, yaml.ScalarNode):
             if node.style:
                 return node.value

@@ -76,7 +76,7 @@ def _single_result(curve: Curve, is_faulty: bool) -> str:
     elif link and link.verdict in shown:
         verdict = f", which is {link.share:.0%} of the link rate"
     elif end.trend in ("rising", "falling"):
-        verdict = f", and is still {end.trend} at that size"
+        verdict = f", and the bandwidth is still {end.trend} at that size"
     elif is_faulty or curve.on_cpu:
         verdict = ""
     elif published or link:

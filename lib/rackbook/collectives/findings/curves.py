@@ -82,7 +82,7 @@ def _one_rank(curves: list[Curve]) -> Iterator[Finding]:
     if series := list(dict.fromkeys(curve.series for curve in curves)):
         text = f"{listing(series)}: only one rank ran, so no link was measured. Use more ranks."
         if pd.isna(curves[0].setup["mean_time_us"]):  # the results come from nccl-tests
-            text += " If you started several, rebuild nccl-tests with MPI=1."
+            text += " If you started several ranks, rebuild nccl-tests with MPI=1."
         yield Finding("warning", "one-rank", text, series)
 
 
@@ -97,7 +97,9 @@ def _plateaus(curves: list[Curve]) -> Iterator[Finding]:
         text = f"Some curves have no plateau yet. At the largest size they reach {rising}."
         yield Finding("info", "no-plateau", f"{text} Measure larger sizes to find the plateau.")
     if falling := values("falling"):
-        text = f"Some curves have no plateau because they fall at the largest sizes, to {falling}."
+        text = (
+            f"Some curves have no plateau: they fall at the largest sizes. They end at {falling}."
+        )
         yield Finding("info", "no-plateau", text)
 
 
@@ -111,8 +113,8 @@ def _small_sizes(curves: list[Curve]) -> Iterator[Finding]:
         yield Finding("info", "half-plateau", text)
     bound = [(curve, curve.rows["bytes"][curve.rows["launch_bound"]]) for curve in curves]
     if largest := [(curve, sizes.max()) for curve, sizes in bound if len(sizes)]:
-        text = "Some sizes are limited by the CPU's launch overhead and not by the link, up to "
-        text += f"{_list_values(largest, format_size)}."
+        text = "Some sizes are limited by the CPU's launch overhead and not by the link. "
+        text += f"This affects sizes up to {_list_values(largest, format_size)}."
         text += "" if largest[0][0].on_cpu else " To remove it, try `-p cuda_graph=true`."
         yield Finding("info", "launch-bound", text, sorted({s for _, own in bound for s in own}))
 
@@ -176,6 +178,6 @@ def _slower_runs(curves: list[Curve]) -> Iterator[Finding]:
                 f"{format_size(size)}, compared with {_gb_s(usual)} {reference}. "
             )
             if rest := [f"{curve.series} ({share:.0%})" for share, curve, *_ in slow[1:]]:
-                text += f"Also slow, in percent of that median: {listing(rest, 10)}. "
+                text += f"Other slow runs, as a percentage of the median: {listing(rest, 10)}. "
             text += "Compare the transports, settings and nodes of the runs."
             yield Finding("warning", "slower-run", text, [curve.series for _, curve, *_ in slow])

@@ -34,7 +34,7 @@ def _skipped_sizes(samples: pd.DataFrame) -> Iterator[Finding]:
     for reason, rows in samples.groupby("skipped") if "skipped" in samples else ():
         names, sizes = listing(rows["collective"].unique(), 9), sorted(rows["bytes"].unique())
         if reason == "memory":
-            text = f"{names}: sizes of {format_size(sizes[0])} and more were skipped because they "
+            text = f"{names}: sizes of {format_size(sizes[0])} and above were skipped because they "
             text += "do not fit in memory. Lower `max_bytes`, or use fewer ranks per node."
             yield Finding("warning", "size-skipped", text, sizes)
         elif reason == "empty":
@@ -47,8 +47,9 @@ def _skipped_sizes(samples: pd.DataFrame) -> Iterator[Finding]:
 def _unsupported_placements(sweep: Sweep) -> Iterator[Finding]:
     asked = _PLACEMENTS.get(sweep.placement)
     if fixed := [c for c in sweep.collectives if asked and set(sweep.placements_of(c)) != asked]:
-        text = f"torch.distributed supports only one placement for {listing(fixed)}, so that one "
-        text += "was measured. To measure both, use `-p engine=nccl-tests`."
+        text = "torch.distributed supports only one placement (in-place or out-of-place) for "
+        text += f"{listing(fixed)}, so that one was measured. "
+        text += "To measure both, use `-p engine=nccl-tests`."
         yield Finding("info", "placement", text, fixed)
 
 

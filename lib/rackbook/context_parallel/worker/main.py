@@ -51,7 +51,7 @@ def main(rank: Rank, plans: str, processes: int, iterations: int, **shape: Any) 
         # Plans alternate, so that a temporary slowdown affects all of them.
         rounds = list(product(range(iterations), given))
         for done, (iteration, name) in enumerate(rounds):
-            rank.progress(f"the timing of {name}", done / len(rounds))
+            rank.progress(f"the timing of the {name} plan", done / len(rounds))
             for sample in benchmark.time(given[name], machine.turn, machine.turns):
                 rank.record(plan=name, iteration=iteration, **sample)
 

@@ -32,7 +32,7 @@ def answer(verdicts: Verdicts | pd.DataFrame) -> str:
     elif "inconclusive" in codes:
         text = f"the result is inconclusive: most pairs reach about {healthy}, but some may be slow"
     elif "two-nodes" in codes:
-        text = f"the only pair reaches {healthy}, but finding a slow {unit} needs three {unit}s"
+        text = f"the only pair reaches {healthy}, but finding a slow {unit} needs at least three"
     else:
         pairs = f"{count(len(verdicts.pairs), 'pair')} of {count(len(verdicts.nodes), unit)}"
         text = f"no slow {unit} or link was found: {pairs} reach about {healthy}"

@@ -126,7 +126,7 @@ def _about_lateness(profile: Profile) -> Iterator[Finding]:
     if len(held) and profile.late_ranks:
         text = (
             f"{count(len(held), 'rank')} arrived late only after waiting in another communicator. "
-            "Such ranks pass a delay on, but are not its cause. See the `lateness` table."
+            "Such ranks are not the cause of the delay. See the `lateness` table."
         )
         yield Finding("info", "delay-passed-on", text)
     elif set(late["verdict"]) == {CLEAR}:
@@ -150,7 +150,7 @@ def _about_events(profile: Profile) -> Iterator[Finding]:
         if str(unsized["collective"].iloc[0])[4:5].isupper():  # as in ncclAllReduce
             report = source.with_suffix(".nsys-rep")
             command = shlex.join(export_command("nsys", report, report.with_suffix(".sqlite")))
-            remedy = "A default export omits sizes, and nsys 2024.3 or older cannot export them. "
+            remedy = "nsys omits sizes by default, and version 2024.3 or older cannot export them. "
             remedy += f"Export each report again: `{command}`."
         else:
             remedy = "Profile with torch 2.2 or later. For Gloo, also set `record_shapes=True`."

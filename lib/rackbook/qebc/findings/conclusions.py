@@ -37,7 +37,7 @@ def answer(measured: Measurement | pd.DataFrame, spec: Lookups | None = None) ->
     elif best.verdict == "better":
         result += f"`{best.variant}`, which is {best.speedup:.2f}× as fast as {stock}"
     else:
-        result += f"`{best.variant}`, but its speed-up of {best.speedup:.2f}× over {stock} is "
+        result += f"`{best.variant}`, but its speedup of {best.speedup:.2f}× over {stock} is "
         result += "inconclusive"
     if problem := _problem(measured):
         return f"{problem}; {result}."

@@ -67,13 +67,14 @@ def _dtypes(measured: Measurement) -> Iterator[Finding]:
     rows = like_first_row(measured.summary, "threads", "replicas", "pooling")
     rows = rows[(rows["batch"] == rows["batch"].max()) & rows["variant"].isin(UNSHARDED)]
     first, *others = rows.loc[rows.groupby("dtype", sort=False)["p50_us"].idxmin()].itertuples()
-    text = f"{first.dtype} takes {format_size(first.model_bytes)}, with a quantization error of "
-    text += f"{percent(first.error)} on normally distributed weights."
+    text = f"{first.dtype} tables use {format_size(first.model_bytes)}, with a quantization "
+    text += f"error of {percent(first.error)} on normally distributed weights."
     for row in others:
         speed = compare_cases(measured, first, row)
         text += (
-            f" {row.dtype} takes {format_size(row.model_bytes)}, with {percent(row.error)} error, "
-            f"and is {speed.ratio:.2f}× as fast{_if_inconclusive(speed.verdict)}."
+            f" {row.dtype} tables use {format_size(row.model_bytes)}, with {percent(row.error)} "
+            f"error, and are {speed.ratio:.2f}× as fast as {first.dtype}"
+            f"{_if_inconclusive(speed.verdict)}."
         )
     if others:
         text += f" This compares the fastest variant of each dtype at {shape(first)}."

@@ -157,7 +157,7 @@ class Benchmark:
             return
         self._apply(load)
         cases = len(self._shapes) * (len(self._loads) + len(workload.dtypes) - 1)
-        activity = f"{dtype} at batch {shape.batch:,} × {shape.pooling:.4g}"
+        activity = f"{dtype} at batch size {shape.batch:,} and pooling factor {shape.pooling:.4g}"
         names = workload.variants_of(dtype, base_load=is_base)
         times: dict[str, list[float]] = {name: [] for name in names if name in served}
         for name in times:  # TorchScript optimizes, and torch.compile may compile, on early calls

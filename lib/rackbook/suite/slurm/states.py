@@ -71,7 +71,7 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
     if state.name == "PENDING" and _can_never_start(str(job.id), state.reason):
         cause = (
             f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Compare "
-            "its nodes, GPUs and time limit with `sinfo`, and request less."
+            "its nodes, GPUs and time limit with `sinfo`, and request fewer resources."
         )
     elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts))):
         cause = f"{listing(down)} failed while running Slurm job {job.id}. Check that node."
@@ -87,7 +87,7 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
         stopped = state.name in ("CANCELLED", "TIMEOUT", "PREEMPTED")
         stopped |= any(result.status == "interrupted" for result in results)
         said = last_line(plan.run.jobs / job.log)
-        cause = f"Slurm job {job.id} ended before the notebook finished: it is {state}."
+        cause = f"Slurm job {job.id} ended before the notebook finished. The job is {state}."
         close(
             plan,
             job,
