@@ -92,7 +92,7 @@ def test_the_summary_the_answer_and_the_plot_use_the_same_launch(read):
     assert curve.spread == pytest.approx(20 / 110)
     assert "100 GB/s" in answer(rows, [])
     assert list(plot_bandwidth(rows).axes[0].lines[0].get_ydata()) == [100, 100]
-    assert list(curve_points(rows)["time_spread"]) == pytest.approx([20 / 110] * 8, rel=1e-3)
+    assert list(curve_points(rows)["bandwidth_spread"]) == pytest.approx([20 / 110] * 8, rel=1e-3)
 
 
 @pytest.mark.parametrize("code", ["wrong-values", "a-code-of-the-user"])

@@ -111,6 +111,13 @@ def test_the_answer_leads_with_the_problem_and_clears_the_ranks_only_with_eviden
         assert nsight.answer(nsight.read(tmp_path / "even")).startswith("1 file")
 
 
+def test_the_answer_gives_the_lost_time_and_mentions_a_costly_rank_that_is_not_late(tmp_path):
+    profile = nsight.read(Job(jitter=0).write(tmp_path / "even"))
+    assert "exposed" in nsight.answer(profile)
+    profile.late.loc[profile.late["rank"] == 2, "cost_ns"] = profile.step_ns / 5
+    assert "rank 2" in nsight.answer(profile)
+
+
 @pytest.mark.slow
 def test_show_gives_every_released_part_with_or_without_data(job, tmp_path):
     export = Export()

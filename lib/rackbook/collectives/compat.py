@@ -63,13 +63,14 @@ def _plot_by_size(launches: pd.DataFrame, y: str, label: str) -> Any:
 
 @standalone
 def plot_spread(launches: pd.DataFrame) -> Any:
-    """Plot how much the time varies between launches at each size, for up to 40 curves."""
-    spread = curve_points(launches).pivot_table("time_spread", "curve", "message_size", "max")[:40]
+    """Plot how much the bandwidth varies between launches at each size, for up to 40 curves."""
+    points = curve_points(launches)
+    spread = points.pivot_table("bandwidth_spread", "curve", "message_size", "max")[:40]
     if spread.empty:
         return Note("No size was measured in more than one launch, so there is no spread to show.")
     _, ax = plt.subplots(figsize=(11.5, 1 + 0.3 * len(spread)))
     sns.heatmap(100 * spread, vmin=0, vmax=50, cmap="Oranges", annot=True, fmt=".0f", ax=ax)
     ax.set(xlabel="Message size", ylabel="")
     ax.tick_params(axis="y", rotation=0)
-    set_title(ax, f"Spread of the time between launches (%): {describe(launches)}")
+    set_title(ax, f"Spread of the bandwidth between launches (%): {describe(launches)}")
     return ax

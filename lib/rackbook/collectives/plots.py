@@ -24,7 +24,7 @@ def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
         has more than 8 series, all but the 3 slowest share the entry "all other runs".
     curve: a label for the collective, series and placement.
     message_size: a label such as "64 MiB", ordered by size.
-    time_spread: the range of the time between launches, as a fraction of its median.
+    bandwidth_spread: the range of the bandwidth between launches, as a fraction of its median.
     launch_bound: whether the CPU's launch overhead limited any launch at this size.
     """
     rows = as_launches(launches).query("bytes > 0")
@@ -37,14 +37,14 @@ def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
         line = rows["in_place"].map({False: "out of place", True: "in place"}).astype("string")
         curve = rows["collective"] + (", " + line).where(placements.transform("nunique") > 1, "")
     cases = rows.groupby(["series", "collective", "in_place", "bytes"])
-    low, middle, high = map(cases["time_us"].transform, ("min", "median", "max"))
+    low, middle, high = map(cases["algbw_gb_s"].transform, ("min", "median", "max"))
     sizes = rows["bytes"].map(_size_label)
     return rows.assign(
         collective=_short_labels(rows["collective"], 30).astype(str),
         line=_short_labels(line, 70),
         curve=_short_labels(curve, 50),
         message_size=pd.Categorical(sizes, sizes.iloc[rows["bytes"].argsort()].unique(), True),
-        time_spread=((high - low) / middle).where(cases["launch"].transform("nunique") > 1),
+        bandwidth_spread=((high - low) / middle).where(cases["launch"].transform("nunique") > 1),
         launch_bound=cases["launch_bound"].transform("any"),
     )
 

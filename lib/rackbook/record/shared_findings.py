@@ -22,7 +22,8 @@ def unstable(
     cases = [case for case, spread in spreads.items() if spread > UNSTABLE_SPREAD]
     if cases:
         worst = max(spreads[case] for case in cases)
-        text = f"{quantity} varies between launches by up to {worst:.0%} ({listing(cases)})."
+        amount = f"up to {worst:.0%}" if cases[1:] else f"{worst:.0%}"
+        text = f"{quantity} varies between launches by {amount} ({listing(cases)})."
         yield Finding(
             "warning", "unstable", f"{text} {remedy}", cases if subjects is None else subjects
         )

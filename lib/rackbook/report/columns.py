@@ -41,7 +41,8 @@ def heading(name: str) -> str:
 def metric_heading(metric: str, unit: str) -> str:
     """The heading of a row of `metrics`, such as `time (µs)` for `time_us` in µs."""
     suffix = re.escape(unit.lower().replace("µ", "u")).replace("/", "_(per_)?")
-    return f"{heading(re.sub(f'_{suffix}$', '', metric))} ({unit})" if unit else heading(metric)
+    name = re.sub(rf"_{suffix}(?=$|_p\d)", "", metric)
+    return f"{heading(name)} ({unit})" if unit else heading(metric)
 
 
 def format_for(name: str, values: "pd.Series") -> Format:
@@ -57,7 +58,7 @@ def format_for(name: str, values: "pd.Series") -> Format:
 
 
 def plain_text(value: Any) -> str:
-    if isinstance(value, bool):
+    if str(value) in ("True", "False"):  # numpy has its own boolean type
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if value.is_integer() else format_number(value)

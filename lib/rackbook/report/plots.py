@@ -70,8 +70,7 @@ def log_axis(
         if low > high:
             continue
         getattr(axes, f"set_{axis}scale")("log")
-        first, last = math.floor(math.log10(low)), math.ceil(math.log10(high * 1.01))
-        ticks = LogLocator(subs=(1, 2, 5) if last - first <= 2 else (1,))
+        ticks = LogLocator(subs=(1, 2, 5) if high <= 200 * low else (1,))
         if high < 5 * low:  # so that there are at least two ticks
             getattr(axes, f"set_{axis}lim")(low / 2.5, high * 2.5)
         _set_ticks(getattr(axes, f"{axis}axis"), ticks, label)

@@ -90,7 +90,7 @@ def workload(summary: pd.DataFrame) -> Table:
 def failures(requests: pd.DataFrame) -> Table | Note:
     """Count the failed requests of `measure(...).requests`, by kind of error.
 
-    There is one row per deployment and kind of error.
+    There is one row per deployment, load and kind of error.
     """
     if "error" not in requests:
         raise UsageError("`failures` needs the `requests` table.")

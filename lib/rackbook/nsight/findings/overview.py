@@ -13,6 +13,7 @@ from rackbook.nsight.readers import names
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, at_most
 
+_NOTABLE_COST = 0.1  # of a step
 _PERIODS = {"step": "a step", "cycle": "one cycle of kernels", "capture": "the captured work"}
 
 
@@ -29,7 +30,7 @@ def answer(profile: Profile, rates: pd.DataFrame, change: pd.DataFrame) -> str:
             clauses[-1] += f", and {len(late) - 1} more of the nodes also had late ranks"
         step = _step_time(profile) + (" on CPUs" if profile.on_cpu else "")
         if all(cause.is_fault for cause in worst):  # otherwise the first clause gives the share
-            step += f" ({', '.join(_shares(profile)[:2])})"
+            step += f" ({', '.join(_shares(profile, lost_only=True)[:2]) or 'almost all compute'})"
         if len(change):
             step += f", compared with {ms(change['before_ns'].iloc[0])} before"
         clauses += [step] if late else [step, _why_no_rank_is_named(profile)]
@@ -50,6 +51,9 @@ def _why_no_rank_is_named(profile: Profile) -> str:
     checked = profile.late["rank"].nunique()
     if checked < max(len(profile.ranks), profile.ranks["world_size"].fillna(0).max()):
         return f"no late rank was found, but only {count(checked, 'rank')} could be checked"
+    costliest = next(profile.late.sort_values("cost_ns", ascending=False).itertuples())
+    if costliest.cost_ns >= _NOTABLE_COST * profile.step_ns:
+        return f"rank {costliest.rank} causes the most waiting, but is not consistently late"
     return "no rank is consistently late"
 
 
@@ -60,9 +64,11 @@ def _step_time(profile: Profile) -> str:
     return clause
 
 
-def _shares(profile: Profile) -> list[str]:
+def _shares(profile: Profile, *, lost_only: bool = False) -> list[str]:
     """The categories that take at least 0.5% of a step, largest first."""
     shares = (profile.steps[TIMES].mean() / profile.step_ns).set_axis(list(LABELS.values()))
+    if lost_only:  # the GPUs compute during both of these
+        shares = shares.drop([LABELS["compute"], LABELS["hidden"]])
     largest = shares[shares >= 0.005].sort_values(ascending=False)
     return [f"{share:.0%} {label}" for label, share in largest.items()]
 
