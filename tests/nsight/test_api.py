@@ -113,7 +113,9 @@ def test_the_answer_leads_with_the_problem_and_clears_the_ranks_only_with_eviden
 
 def test_the_answer_gives_the_lost_time_and_mentions_a_costly_rank_that_is_not_late(tmp_path):
     profile = nsight.read(Job(jitter=0).write(tmp_path / "even"))
-    assert "exposed" in nsight.answer(profile)
+    late = nsight.read(Job(jitter=0, late={3: 3 * MS}).write(tmp_path / "late"))
+    assert re.search(r"\(\d+% exposed", nsight.answer(late))
+    assert "rank 2" not in nsight.answer(profile)
     profile.late.loc[profile.late["rank"] == 2, "cost_ns"] = profile.step_ns / 5
     assert "rank 2" in nsight.answer(profile)
 
