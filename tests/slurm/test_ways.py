@@ -243,7 +243,7 @@ def test_each_node_runs_by_itself_and_the_one_that_stands_out_is_named(tmp_path,
         result = rackbook.load(tmp_path / f"o/own-node={node}")
         assert {result.environment["host"], *result.tables["samples"]["host"]} == {node}
     for text in (output, (tmp_path / "o/index.html").read_text()):
-        assert text.count("stands out in every launch") == text.count("node3 stands out") == 1
+        assert text.count("worse than its peers") == text.count("--nodelist=node3") == 1
 
 
 def test_two_jobs_on_the_same_nodes_do_not_disturb_each_other(tmp_path, cluster):

@@ -26,14 +26,16 @@ class Scope:
         self._variables: dict[str, Any] = shell.user_ns if shell else {}
         self._all_cells: list[str] = shell.history_manager.input_hist_raw if shell else []
         self._tagged = tagged
-        cells = [cell for cell in self._cells if tagged is None or not history.is_injected(cell)]
-        self._declared = history.in_kernel(cells)
+        self._declared = history.in_kernel(self._cells)
         self._at_start: dict[str, Any] = {}
         self._infers = tagged is None
 
     @property
     def _cells(self) -> list[str]:
-        return history.of_current_notebook(self._all_cells)
+        cells = self._all_cells
+        if self._tagged is not None:  # the runner has already checked the values that it injects
+            cells = [cell for cell in cells if not history.is_injected(cell)]
+        return history.of_current_notebook(cells)
 
     def explicit(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The parameters to record for a notebook that passed all of them to `start`."""
