@@ -84,6 +84,7 @@ def test_commands_that_run_nothing_import_nothing_heavy(arguments):
     assert not loaded & {"pandas", "torch", "papermill", "matplotlib"}
 
 
+@pytest.mark.slow
 def test_the_runner_leaves_pyarrow_out_until_it_has_tables_to_read():
     runner = "import rackbook.suite.execute"
     assert not modules_after(runner) & {"pyarrow", "numpy"}

@@ -9,6 +9,8 @@ from jupyter_client.manager import KernelManager
 import rackbook
 from support import write_notebook
 
+pytestmark = pytest.mark.slow
+
 START = 'run = rackbook.start("own")'
 FINISH = "run.finish()"
 SPEC = """

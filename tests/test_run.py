@@ -116,6 +116,7 @@ def test_asking_for_what_is_absent_is_an_error(parameters, message):
     assert rackbook.load(run.folder).status == "failed"
 
 
+@pytest.mark.slow
 def test_ranks_run_under_a_python_that_has_neither_rackbook_nor_pandas(tmp_path):
     import venv
     from importlib.metadata import distribution

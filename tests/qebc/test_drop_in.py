@@ -224,6 +224,7 @@ def test_small_tables_are_not_copied_and_not_reported_on_huge_pages():
     assert (fast.state_dict()[key].data_ptr(), fast.huge_pages) == (address, 0)
 
 
+@pytest.mark.slow
 def test_the_file_works_by_itself_without_rackbook_pandas_or_its_kernel(tmp_path):
     shutil.copy(accelerated.__file__, tmp_path)
     torch.save((qebc(), bags()), tmp_path / "saved.pt")

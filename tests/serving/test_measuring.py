@@ -21,6 +21,8 @@ from serving.measuring import numbers, outcome
 from serving.mock_server import DONE, Mock, chunk, event, reply, streamed
 from support import running
 
+pytestmark = pytest.mark.slow
+
 
 def clients():
     return running("rackbook.serving.worker", psutil.Process().children())

@@ -35,6 +35,7 @@ def curves(**parameters):
     return summary.groupby("deployment", sort=False)["load"].agg(list).to_dict()
 
 
+@pytest.mark.slow
 def test_every_real_file_agrees_with_what_it_reports():
     expected = json.loads((real_data() / "expected.json").read_text())
     results = {name: facts for name, facts in expected.items() if not name.startswith("sse/")}
@@ -196,6 +197,7 @@ def test_damaged_and_foreign_files_are_named_and_the_rest_is_read():
         outcome(results="r", gpus="god=8")
 
 
+@pytest.mark.slow
 def test_an_earlier_run_keeps_its_gpus_and_is_held_against_todays_limits():
     with Mock(itl_s=0.02) as mock:
         first = outcome(url=f"a={mock.url}", gpus=8, launches=2, max_ttft_ms=None, max_itl_ms=None)
@@ -207,6 +209,7 @@ def test_an_earlier_run_keeps_its_gpus_and_is_held_against_todays_limits():
     assert len(outcome(results="outputs").launches) == 3  # the second run's copies count once
 
 
+@pytest.mark.slow
 def test_a_run_folder_is_one_deployment_however_often_it_was_tried_or_took_turns():
     with Mock() as mock:
         measured = [outcome(url=f"a={mock.url}", gpus=gpus).folder for gpus in (1, 2, 2, 2)]
