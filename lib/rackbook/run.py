@@ -219,8 +219,7 @@ class Run:
             if not self._hooks.is_attended:
                 say("To write the report, run `rackbook report` on the executed notebook.")
                 return ReportLink(None)
-            # IPython has already counted the running cell, so the one before it is two back.
-            path = saved.wait_until_saved(folder, self._shell.execution_count - 2)
+            path = saved.wait_until_saved(folder, self._shell.last_execution_result.execution_count)
             saved.copy_into(folder, path, self._result.parameters)
             write_report(folder)
         return ReportLink(folder.report)

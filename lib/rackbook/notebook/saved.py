@@ -50,10 +50,16 @@ def find_notebook(folder: Folder) -> Path | None:
 
 
 def wait_until_saved(folder: Folder, last_cell: int) -> Path:
-    """Find the notebook, once its file has the outputs up to the execution count `last_cell`."""
+    """Find the notebook, once its file is up to date.
+
+    It is if it has the cell with the execution count `last_cell`. That cell may have been deleted
+    or run again since, so any save from now on counts too.
+    """
+    saved_at = {path: path.stat().st_mtime_ns for path, _ in _notebooks_of(folder)}
     for second in range(_AUTOSAVE_S):
         for path, notebook in _notebooks_of(folder):
-            if any((cell.get("execution_count") or 0) >= last_cell for cell in notebook.cells):
+            has_cell = any(cell.get("execution_count") == last_cell for cell in notebook.cells)
+            if has_cell or path.stat().st_mtime_ns != saved_at.get(path):
                 return path
         if not second:
             say("Save the notebook (Ctrl+S or Cmd+S), so that the report includes its plots.")
