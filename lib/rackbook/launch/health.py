@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rackbook.launch import torch_builds
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, Level
 
@@ -20,21 +21,25 @@ def silent_gpus(nodes: list[Node], asked: int) -> Iterator[Finding]:
         own = max(working + len(node["gpu_errors"]), node["gpus_given"] if working else 0)
         expected = max(asked, most, own) or node["gpus_on_bus"]
         if working < expected:
-            cause = "; ".join(node["gpu_errors"][:2])
-            if not node["versions"]["cuda"]:
-                cause = "torch was built without CUDA"
-            short[working, expected, cause].append(node["host"])
+            short[working, expected, _cause(node)].append(node["host"])
     for (working, expected, cause), hosts in short.items():
         remedy = "To measure CPUs instead, set `-p device=cpu`."
         if len(hosts) < len(nodes):
             remedy = f"To run without these nodes, add `{exclude(hosts)}`."
-        yield Finding(
-            "problem",
-            "gpu-missing",
-            f"On {listing(hosts)}, {working} of {count(expected, 'GPU')} respond"
-            f"{f' ({cause})' if cause else ''}. Check `nvidia-smi` and the driver there. {remedy}",
-            hosts,
-        )
+        text = f"On {listing(hosts)}, {working} of {count(expected, 'GPU')} respond."
+        yield Finding("problem", "gpu-missing", f"{text} {cause} {remedy}", hosts)
+
+
+def _cause(node: Node) -> str:
+    """Why a node's GPUs may not respond, and what to do about it."""
+    versions, vendor = node["versions"], node.get("gpu_vendor", "nvidia")
+    wrong_torch = torch_builds.mismatch(
+        versions["torch"], versions["cuda"], vendor, versions["driver"]
+    )
+    if wrong_torch and not node["gpus"]:
+        return wrong_torch
+    errors = "".join(f"{error.rstrip('.')}. " for error in node["gpu_errors"][:2])
+    return f"{errors}Check `{vendor}-smi` and the driver there, and that the job was given GPUs."
 
 
 def weak_nvlinks(nodes: list[Node]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from rackbook.errors import Error
-from rackbook.launch import health, site
+from rackbook.launch import health, site, torch_builds
 from rackbook.launch.cluster import Cluster
 from rackbook.launch.job import Job
 from rackbook.prose import count, listing
@@ -60,7 +60,8 @@ def _node() -> Iterator[Check]:
         try:
             Cluster(Job(launcher="local"), result, print)
         except Error as error:
-            yield Check("ranks", "broken", str(error).partition(" Its log:")[0])
+            if str(error) not in [finding.text for finding in result.findings]:  # shown below
+                yield Check("ranks", "broken", str(error).partition(" Its log:")[0])
     for node in result.environment.get("nodes", []):
         versions = node["versions"]
         if not versions["torch"]:
@@ -75,11 +76,23 @@ def _node() -> Iterator[Check]:
         elif not faults:
             text = "none found, so rackbook will measure CPUs. On a login node, use --slurm."
             yield Check("GPUs", "absent", text)
+        yield from _driver(versions) if not (names or faults) else ()
         if versions["nccl"]:
             yield Check("NCCL", "ok", f"{versions['nccl']}, for CUDA {versions['cuda']}")
         else:
-            text = "not in this torch, so collectives use Gloo. For GPUs, install a CUDA build."
+            text = f"not in this torch, so collectives use Gloo. For GPUs, {torch_builds.CHOICES}"
             yield Check("NCCL", "absent", text)
+
+
+def _driver(versions: dict[str, str | None]) -> Iterator[Check]:
+    """On a node without GPUs, say which driver the nodes with GPUs will need."""
+    if needed := torch_builds.oldest_driver(versions["cuda"]):
+        text = f"this torch is built for CUDA {versions['cuda']}, which needs driver {needed}"
+        is_too_old = torch_builds.mismatch(
+            versions["torch"], versions["cuda"], "nvidia", versions["driver"]
+        )
+        advice = f"{text} or later on the GPU nodes. For other drivers, {torch_builds.CHOICES}"
+        yield Check("driver", "broken" if is_too_old else "absent", is_too_old or advice)
 
 
 def _slurm() -> Check:

@@ -1,8 +1,10 @@
 """What a node is made of. This runs on the node."""
 
+import ctypes
 import os
 import platform
 import re
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 from rackbook.inputs.paths import natural
 from rackbook.record.provenance import output_of
 
-_GPU_VENDOR, _DISPLAY_CLASSES = "0x10de", ("0x0300", "0x0302")
+# The PCI classes of each vendor's cards. AMD's VGA class is left out: it has the built-in graphics.
+_GPU_CLASSES = {"0x10de": ("0x0300", "0x0302"), "0x1002": ("0x0302", "0x0380", "0x1200")}
 
 
 def read(path: Path) -> str:
@@ -65,18 +68,56 @@ def gpu(index: int) -> dict[str, Any]:
     }
 
 
+def _cards() -> list[str]:
+    """The vendor id of each GPU on the PCI bus, which shows them even if the driver has failed."""
+    vendors = {card: read(card / "vendor") for card in Path("/sys/bus/pci/devices").glob("*")}
+    return [
+        vendor
+        for card, vendor in vendors.items()
+        if read(card / "class").startswith(_GPU_CLASSES.get(vendor, ()))
+    ]
+
+
 def gpus_on_bus() -> int:
-    """NVIDIA cards on the PCI bus, which shows them even where the driver has failed."""
-    return sum(
-        read(card / "vendor") == _GPU_VENDOR and read(card / "class").startswith(_DISPLAY_CLASSES)
-        for card in Path("/sys/bus/pci/devices").glob("*")
-    )
+    """The number of NVIDIA and AMD cards. Where the bus is hidden, nvidia-smi may still know."""
+    return len(_cards()) or len(_query("driver_version", r"\d+\.[\d.]+"))
+
+
+def gpu_vendor() -> str:
+    return "amd" if set(_cards()) == {"0x1002"} else "nvidia"
+
+
+def _query(fields: str, pattern: str) -> list[str]:
+    """nvidia-smi's line per GPU. It prints errors there too, so a line must match `pattern`."""
+    lines = output_of("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader").splitlines()
+    return [line.strip() for line in lines if re.fullmatch(pattern, line.strip())]
 
 
 def driver_version() -> str | None:
-    return (
-        read(Path("/sys/module/nvidia/version")) or read(Path("/sys/module/amdgpu/version")) or None
+    loaded = [read(Path(f"/sys/module/{module}/version")) for module in ("nvidia", "amdgpu")]
+    return next(filter(None, loaded), None) or min(
+        _query("driver_version", r"\d+\.[\d.]+"), default=None
     )
+
+
+def nvlink_domain() -> str | None:
+    """The multi-node NVLink domain of this node's GPUs, as in a GB200 NVL72 rack, or None."""
+    fabrics = _query("fabric.clusterUuid,fabric.cliqueId", r"[\da-fA-F-]{36}, \d+")
+    # The GPUs of a node that stands alone report a UUID of zeros.
+    joined = (fabric.replace(", ", ".") for fabric in fabrics if fabric[:36].strip("0-"))
+    return min(joined, default=None)
+
+
+def loaded_nccl() -> str | None:
+    """The version of the NCCL or RCCL that this process uses, if it is a shared library."""
+    mapped = re.findall(r"/.*/lib[nr]ccl\.so[\d.]*$", read(Path("/proc/self/maps")), re.M)
+    for library in (None, *mapped):  # None finds a preloaded one, which overrides torch's own
+        version = ctypes.c_int()
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(library).ncclGetVersion(ctypes.byref(version))
+            major, rest = divmod(version.value, 10_000 if version.value >= 10_000 else 1000)
+            return f"{major}.{rest // 100}.{rest % 100}"
+    return None
 
 
 def nvlink_gbit_s() -> list[float]:

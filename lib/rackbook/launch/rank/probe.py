@@ -40,9 +40,11 @@ def describe(rank: Rank, gpus: bool) -> dict[str, Any]:
         "cores": len(hardware.cpus()),
         "gpus": answering,
         "gpus_on_bus": 0 if hidden else hardware.gpus_on_bus(),
+        "gpu_vendor": hardware.gpu_vendor(),
         "gpus_given": _gpus_given(),
         "gpu_errors": errors,
         "nvlink_gbit_s": hardware.nvlink_gbit_s() if answering else [],
+        "nvlink_domain": hardware.nvlink_domain() if answering else None,
         "links": hardware.links(),
         "versions": _versions(),
         "nccl_conf": _nccl_conf(),
@@ -59,7 +61,7 @@ def _try_gpus(rank: Rank) -> tuple[list[dict[str, Any]], list[str]]:
         try:
             torch.ones(8, device=f"cuda:{index}").sum().item()
             answering.append(hardware.gpu(index))
-        except RuntimeError as error:
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
             errors.append(f"GPU {index}: {str(error).splitlines()[0]}")
     return answering, errors
 
@@ -85,7 +87,9 @@ def _versions() -> dict[str, str | None]:
         versions |= {"cuda": torch.version.cuda or torch.version.hip}
         if torch.distributed.is_available() and torch.distributed.is_nccl_available():
             versions |= {"nccl": ".".join(map(str, torch.cuda.nccl.version()))}
-    return versions | {"driver": hardware.driver_version()}
+    # torch reports the NCCL that it was compiled against, and the loader may have found another.
+    nccl = hardware.loaded_nccl() or versions["nccl"]
+    return versions | {"nccl": nccl, "driver": hardware.driver_version()}
 
 
 def _nccl_conf() -> dict[str, str]:
