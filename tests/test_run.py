@@ -103,7 +103,7 @@ def test_a_worker_that_leans_on_the_notebook_is_told_why_it_cannot():
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"device": "cuda", "env": "CUDA_VISIBLE_DEVICES="}, "nvidia-smi"),
+        ({"device": "cuda", "env": "CUDA_VISIBLE_DEVICES="}, "device=cpu"),
         ({"nodes": 2}, "2 nodes need Slurm"),
         ({"python": "/no/such/python"}, "cannot start /no/such/python"),
         ({"python": "false"}, "exited with status 1 during start-up"),

@@ -5,17 +5,17 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rackbook.errors import Error, UsageError
-from rackbook.launch import health, noise, samples, site
+from rackbook.launch import health, noise, processes, samples, site
 from rackbook.launch.job import Job
 from rackbook.launch.launcher import open_launcher
 from rackbook.launch.rank.protocol import BOOT, Task
 from rackbook.launch.watch import RankError, RankState, Watch
 from rackbook.prose import count, listing
-from rackbook.record.findings import at_most
+from rackbook.record.findings import Finding, at_most
 from rackbook.record.provenance import tuning_variables
 from rackbook.record.result import Result
 
@@ -29,15 +29,19 @@ class Cluster:
         self, job: Job, result: Result, say: Callable[[str], None], with_torch: bool = True
     ) -> None:
         self.job, self.site, self._result = job, site.read(), result
+        processes.allow_many_sockets()  # srun needs one per node, and its tasks inherit the limit
         self.launcher = open_launcher(job, self.site, result.folder.path, say)
         result.environment |= self.launcher.provenance
         try:
+            result.add(*self.launcher.findings())
             self.nodes = self._probe()
             self._rendezvous, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
             result.environment |= {"launcher": self.launcher.name, "nodes": self.nodes}
             result.environment["versions"] |= self.nodes[0]["versions"]
             self.device = result.environment["device"] = self._choose_device(with_torch)
             self.per_node = self._choose_ranks()  # a topic may set another before it launches
+            if self.device == "cpu" and with_torch:
+                result.add(*unused_variables(job.env or {}))
         except BaseException:
             self.launcher.close()
             raise
@@ -59,17 +63,13 @@ class Cluster:
         blind = not with_torch and not any(node["versions"]["cuda"] for node in self.nodes)
         if self.job.device == "cpu" or blind:
             return "cpu"
-        self._result.add(*health.silent_gpus(self.nodes, self.launcher.gpus_asked))
+        asked = self.launcher.gpus_asked or int(self.job.device == "cuda")
+        self._result.add(*(silent := list(health.silent_gpus(self.nodes, asked))))
         self._result.add(*at_most(health.weak_nvlinks(self.nodes)))
         if any(node["gpus"] for node in self.nodes):
             return "cuda"
-        if self.job.device == "cuda":
-            torch = self.nodes[0]["versions"]["torch"]
-            raise Error(
-                f"the device is cuda, but no GPU responds on {listing(self.launcher.hosts)} with "
-                f"torch {torch}. Check `nvidia-smi`, and that torch is a CUDA build. To measure "
-                "CPUs, set `-p device=cpu`."
-            )
+        if silent:  # GPUs were requested or are installed, so CPU results would mislead
+            raise Error(silent[0].text)
         return "cpu"
 
     def _choose_ranks(self) -> int:
@@ -124,7 +124,8 @@ class Cluster:
         on_progress: Callable[[str, float], None],
         on_ready: Callable[[list[RankState]], None],
     ) -> list[RankState]:
-        task = dataclasses.replace(task, env=rendezvous | task.env)
+        hosts = [host for host in self.launcher.hosts for _ in range(task.ranks_per_node)]
+        task = dataclasses.replace(task, env=rendezvous | task.env, ranks=len(hosts))
         argument = json.dumps(vars(task))
         if len(argument) > _MAX_TASK_BYTES:
             raise UsageError(
@@ -134,7 +135,6 @@ class Cluster:
         contained = self.site.container or self.site.prefix
         python = self.job.python or self.site.python or ("python3" if contained else sys.executable)
         command = [*self.site.prefix, os.path.expanduser(python), "-u", str(BOOT), argument]  # noqa: PTH111
-        hosts = [host for host in self.launcher.hosts for _ in range(task.ranks_per_node)]
         ranks = [RankState(index, host) for index, host in enumerate(hosts)]
         watch = Watch(
             ranks, self._result.folder, task.timeout, on_progress, on_ready, self.launcher.losses
@@ -152,6 +152,16 @@ class Cluster:
         self._result.environment |= {"ranks": placed, "variables": ranks[0].variables}
         self._result.save()
         refuse_shared_gpus(placed)
+
+
+def unused_variables(env: Mapping[str, str]) -> Iterator[Finding]:
+    """Warn about NCCL's settings in a run on CPUs."""
+    if names := [name for name in env if name.startswith(("NCCL_", "RCCL_", "TORCH_NCCL_"))]:
+        text = (
+            f"Setting {listing(names)} has no effect here: on CPUs the ranks use Gloo, not NCCL. "
+            "Any difference between such settings is noise. Measure them on GPUs."
+        )
+        yield Finding("warning", "no-effect", text, names)
 
 
 def refuse_shared_gpus(ranks: list[dict[str, Any]]) -> None:

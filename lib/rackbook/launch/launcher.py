@@ -11,6 +11,7 @@ from rackbook.launch.processes import Process
 from rackbook.launch.site import Site
 from rackbook.launch.slurm import queue
 from rackbook.launch.slurm.launcher import Slurm
+from rackbook.record.findings import Finding
 
 
 class Launcher(Protocol):
@@ -22,6 +23,9 @@ class Launcher(Protocol):
     gpus_asked: int  # per node, or 0 if the job did not say
     default_env: dict[str, str]  # for the ranks, unless the user sets them
     provenance: dict[str, str]  # for the run's `environment`, such as the job id
+
+    def findings(self) -> Iterator[Finding]:
+        """Warnings about the allocation, such as a part of it that cannot be measured."""
 
     def rendezvous_address(self, first_node: str) -> str:
         """The address at which the ranks reach rank 0, given the host name of its node."""

@@ -10,6 +10,7 @@ from rackbook.launch.mpirun import mpirun
 from rackbook.launch.processes import Process
 from rackbook.launch.rank import hardware
 from rackbook.launch.site import Site
+from rackbook.record.findings import Finding
 from rackbook.record.provenance import hostname
 
 
@@ -26,6 +27,9 @@ class Local:
         self.cpus_per_node = len(hardware.cpus())
         # Gloo otherwise looks the host's name up, which fails on many laptops and containers.
         self.default_env = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+    def findings(self) -> Iterator[Finding]:
+        return iter(())
 
     def rendezvous_address(self, first_node: str) -> str:
         return "127.0.0.1"

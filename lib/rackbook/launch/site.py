@@ -14,13 +14,14 @@ from rackbook.errors import UsageError
 from rackbook.inputs import files
 from rackbook.inputs.spec import FieldError, convert_fields, kinds
 from rackbook.inputs.units import parse_seconds
-from rackbook.inputs.values import between
 from rackbook.launch.job import Nodes, Variables
 from rackbook.prose import suggest
 from rackbook.record.provenance import CHECKOUT
 from rackbook.record.result import read_record
 
 VARIABLE = "RACKBOOK_CONFIG"
+
+_MOST_GPUS = 64
 
 
 def _words(value: Any) -> tuple[str, ...]:
@@ -45,6 +46,16 @@ def _time_limit(value: Any) -> str:
     return str(math.ceil(parse_seconds(text) / 60))
 
 
+def _gpus(value: Any) -> int | str:
+    """A number of GPUs, or their type and number as in `h100:8`."""
+    match = re.fullmatch(r"(?:([\w.-]+):)?(\d+)(?:\.0*)?", str(value).strip(), re.ASCII)
+    if not match or int(match[2]) > _MOST_GPUS:
+        raise UsageError(
+            f"{value!r} is not a number from 0 to {_MOST_GPUS}. Write it like 8, or like h100:8."
+        )
+    return f"{match[1]}:{match[2]}" if match[1] else int(match[2])
+
+
 Words = Annotated[tuple[str, ...], _words]
 Line = Annotated[str, _one_line]
 
@@ -56,7 +67,7 @@ class Site:
     time: Annotated[str, _time_limit] | None = None
     nodelist: Line | None = None
     nodes: Nodes | None = None
-    gpus_per_node: Annotated[int, between(0, 64)] | None = None
+    gpus_per_node: Annotated[int | str, _gpus] | None = None
     exclusive: bool = True
     """Whole nodes, because another job's traffic would affect the results."""
     sbatch: Words = ()

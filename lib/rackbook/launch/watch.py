@@ -103,6 +103,13 @@ class Watch:
                     self.on_progress(rank.doing, event["done"])
             case "done":
                 rank.done = event
+            case "unnumbered":
+                raise Error(
+                    f"{len(self.ranks)} ranks were started, but one sees a total of "
+                    f"{event['world_size']}, so the variables that number them did not reach it. "
+                    "The usual cause is a `prefix` or `python` that clears the environment, such "
+                    "as `apptainer exec --cleanenv` or `env -i`. Remove that option."
+                )
             case "error":
                 rank.error, rank.failed_at = event["message"], event["at"]
             case _:

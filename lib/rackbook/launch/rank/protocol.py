@@ -28,6 +28,7 @@ class Task:
     seed: int = 0
     timeout: float = 120
     ranks_per_node: int = 1
+    ranks: int | None = None  # how many the launcher started
     env: dict[str, str] = field(default_factory=dict)
 
     def samples_of(self, samples: Path, rank: int) -> Path:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rackbook.errors import UsageError, one_line
+from rackbook.launch.processes import allow_many_sockets
 from rackbook.launch.rank import hardware
 from rackbook.launch.rank.meter import Meter
 from rackbook.launch.rank.protocol import Task, encode
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 Worker = TypeVar("Worker", bound=Callable[..., object])
 
 _HEARTBEAT_S = 2
+_LOADER = ("LD_PRELOAD", "LD_LIBRARY_PATH")  # they decide which NCCL is loaded
 
 
 def _variable(*names: str, default: int) -> int:
@@ -143,7 +145,8 @@ class Rank:
         self._log_to_file()
         worker = _load(self.task)
         about = self._describe(worker)
-        self._send(kind="ready", about=about, variables=tuning_variables())
+        loader = {name: os.environ[name] for name in _LOADER if name in os.environ}
+        self._send(kind="ready", about=about, variables=tuning_variables() | loader)
         returned = plain(worker(self, **self.task.arguments))
         seen = meter.read(about["gpu"] and about["gpu"]["uuid"]) | {"in_turn": self.takes_turns}
         self._send(kind="done", samples=self._recorded, returned=returned, noise=seen)
@@ -163,7 +166,11 @@ def main(argument: str) -> None:
     task = Task(**json.loads(argument))
     # A container's own variables override the job's, so they are set here, before torch loads.
     os.environ.update(task.env)
+    allow_many_sockets()  # rank 0 holds a socket per rank, and NCCL holds several per peer
     rank = Rank(task)
+    if task.ranks not in (None, rank.world_size):
+        rank._send(kind="unnumbered", world_size=rank.world_size)
+        sys.exit(1)
     threading.Thread(target=rank._beat, daemon=True).start()
     try:
         rank._work()

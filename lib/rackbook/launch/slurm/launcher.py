@@ -1,5 +1,6 @@
 """Ranks as the tasks of a Slurm step."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,28 +8,35 @@ from itertools import chain
 from pathlib import Path
 
 from rackbook.errors import Error
+from rackbook.inputs.paths import expand_user
 from rackbook.launch import processes
 from rackbook.launch.mpirun import mpirun
 from rackbook.launch.processes import Process
 from rackbook.launch.site import Site
-from rackbook.launch.slurm.queue import job_id, require
-from rackbook.prose import count
-from rackbook.record.provenance import PACKAGE, output_of
+from rackbook.launch.slurm import gpus
+from rackbook.launch.slurm.queue import hostnames, job_id, require
+from rackbook.prose import count, listing
+from rackbook.record.findings import Finding
+from rackbook.record.provenance import PACKAGE
 
 _QUEUE_S = 1800
 _FAILED_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
 _FAILED_NODE = re.compile(r"srun: error: Node failure on (\S+)")
-_GPU_BINDING = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU"}
+_GPU_REQUEST = re.compile(r"SLURM_(GPUS(_PER_\w+)?|GRES|(GPU|TRES)_BIND|TRES_PER_TASK|\w+_PER_GPU)")
 # How the job or an outer step laid out its own tasks, which srun would otherwise apply to ours.
 _LAYOUT = re.compile(
     r"SRUN_\w+|SLURM_(N(TASKS|PROCS|NODES)\w*|\w+_PER_(TASK|GPU|SOCKET|CORE)|\w+_BIND\w*|STEP\w+"
-    r"|GPUS|DISTRIBUTION|LABELIO|EXACT|EXCLUSIVE|EXPORT_ENV|HINT|JOB_NUM_NODES|KILL_BAD_EXIT)"
+    r"|DISTRIBUTION|LABELIO|EXACT|EXCLUSIVE|EXPORT_ENV|HINT|JOB_NUM_NODES|KILL_BAD_EXIT)"
     r"|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
 )
 
 
 def without_layout(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if not _LAYOUT.fullmatch(name)}
+    return _without(_LAYOUT, _without(_GPU_REQUEST, env))
+
+
+def _without(names: re.Pattern[str], env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not names.fullmatch(name)}
 
 
 class Slurm:
@@ -45,8 +53,7 @@ class Slurm:
         self._holder: Process | None = None
         self.env = dict(os.environ) if job_id() else self._allocate(nodes, say)
         self.provenance = {"slurm_job": self.env["SLURM_JOB_ID"]}
-        hosts = output_of("scontrol", "show", "hostnames", self.env.get("SLURM_JOB_NODELIST", ""))
-        self.hosts = hosts.split()[:nodes]
+        self.hosts = hostnames(self.env.get("SLURM_JOB_NODELIST", ""))[:nodes]
         if len(self.hosts) < (nodes or 1):
             self.close()
             raise Error(
@@ -55,8 +62,25 @@ class Slurm:
             )
         cpus = re.sub(r"\(x\d+\)", "", self.env.get("SLURM_JOB_CPUS_PER_NODE", "1"))
         self.cpus_per_node = min(map(int, cpus.split(",")))
-        asked = re.search(r"\d+$", self.env.get("SLURM_GPUS_PER_NODE", ""))
-        self.gpus_asked = int(asked[0]) if asked else 0
+        self._gpus = gpus.of_job(self.env["SLURM_JOB_ID"])
+        # If some node holds no GPU, the request still must not end in a measurement of CPUs.
+        self.gpus_asked = max(1, self._gpus.per_node(self.hosts)) if self._gpus.requested else 0
+
+    def findings(self) -> Iterator[Finding]:
+        fewest = self._gpus.per_node(self.hosts)
+        if larger := [host for host in self.hosts if self._gpus.held.get(host, 0) > fewest]:
+            text = (
+                f"The job holds more GPUs on {listing(larger)} than on its other nodes, so only "
+                f"{count(fewest, 'GPU')} per node can be measured. To get the same number on every "
+                "node, use `--gpus-per-node`."
+            )
+            yield Finding("warning", "partial-allocation", text, larger)
+        if "SLURM_HET_SIZE" in self.env:
+            text = (
+                "This is a heterogeneous job, and only its first component is measured "
+                f"({listing(self.hosts)}). To measure other nodes, give them a job of their own."
+            )
+            yield Finding("warning", "partial-allocation", text, self.hosts)
 
     def _allocate(self, nodes: int | None, say: Callable[[str], None]) -> dict[str, str]:
         """An allocation lasts as long as its command, and this one ends with our pipe to it."""
@@ -82,6 +106,7 @@ class Slurm:
 
     def srun(self, per_node: int, *options: str) -> list[str]:
         """The start of a command line that runs `per_node` tasks on each node."""
+        request = self._gpus.request(self.hosts)
         return [
             "srun",
             f"--nodes={len(self.hosts)}",
@@ -92,9 +117,8 @@ class Slurm:
             f"--cpus-per-task={max(1, self.cpus_per_node // per_node)}",
             *(["--overcommit"] if per_node > self.cpus_per_node else []),
             "--distribution=block:block",  # the first ranks on the first socket, as their GPUs are
-            # A task that is bound to one GPU cannot see its peers, which breaks NCCL. Unbinding
-            # also unsets CUDA_VISIBLE_DEVICES, so it is done only where the job asks for binding.
-            *(["--gpu-bind=none"] if _GPU_BINDING & self.env.keys() else []),
+            # Per node and not per task: a task that cannot see its peers' GPUs breaks NCCL.
+            *([f"--gpus-per-node={request}"] if request else []),
             "--overlap",
             "--export=ALL",
             "--input=none",
@@ -105,9 +129,17 @@ class Slurm:
         if not self._site.container:
             return []
         ours = dict.fromkeys([PACKAGE, self._folder.resolve(), Path.cwd()])
-        mounts = [*(f"{path}:{path}" for path in ours), *self._site.mounts]
+        mounts = [f"{path}:{path}" for path in ours]
+        mounts += [":".join(map(_with_home, mount.split(":"))) for mount in self._site.mounts]
+        image = _with_home(self._site.container)
+        # Pyxis imports an unnamed container again for every step. A name can outlive its job, and
+        # the image may have changed by then, so each job and image gets a name of its own.
+        name = (
+            f"rackbook-{self.env['SLURM_JOB_ID']}-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
+        )
         return [
-            f"--container-image={self._site.container}",
+            f"--container-image={image}",
+            f"--container-name={name}",
             f"--container-mounts={','.join(mounts)}",
             f"--container-workdir={Path.cwd()}",
         ]
@@ -128,7 +160,11 @@ class Slurm:
     ) -> tuple[list[str], dict[str, str]]:
         if mpi == "mpirun":
             command = mpirun(self._site, self.hosts, per_node, env, hostfile)
-            return command, {**self.env, "SLURM_OVERLAP": "1", **env}
+            # mpirun starts its daemons with srun, which takes its options from these variables.
+            step = {"SLURM_OVERLAP": "1"}
+            if request := self._gpus.request(self.hosts):
+                step["SLURM_GPUS_PER_NODE"] = request
+            return command, {**_without(_GPU_REQUEST, self.env), **step, **env}
         options = ["--label", f"--mpi={mpi}", "--kill-on-bad-exit=1", *self._pyxis()]
         command = self.srun(per_node, *options)
         if self._site.container:  # an image's variables override the job's, so set ours inside it
@@ -151,3 +187,8 @@ class Slurm:
             holder.stdin.close()
             processes.stop([holder])
             self._holder = None
+
+
+def _with_home(path: str) -> str:
+    """Expand `~`, and leave anything else, such as `docker://image`, exactly as it is."""
+    return str(expand_user(path)) if path.startswith("~") else path

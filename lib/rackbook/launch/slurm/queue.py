@@ -42,14 +42,25 @@ def refuse_several_tasks() -> None:
         )
 
 
-def queued(job: str, *fields: str) -> list[str] | None:
+def hostnames(nodes: str) -> list[str]:
+    """Expand a list such as `node[1-4]`."""
+    return output_of("scontrol", "show", "hostnames", nodes).split()
+
+
+def on(cluster: str | None) -> list[str]:
+    """The option that sends a command to the cluster which took a job, at a site with several."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def queued(job: str, *fields: str, cluster: str | None = None) -> list[str] | None:
     """squeue's fields for a job, or None once Slurm has forgotten it. This needs no sacct."""
     command = [
         "squeue",
         "--noheader",
         "--states=all",
         f"--jobs={job}",
-        f"--format={'|'.join(fields)}",
+        f"--format={'|'.join([*fields, '%A'])}",
+        *on(cluster),
     ]
     # A user's own SQUEUE_* filters would hide the job.
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
@@ -61,13 +72,26 @@ def queued(job: str, *fields: str) -> list[str] | None:
         ) from None
     if answer.returncode and "Invalid job id" not in answer.stderr:
         raise NoAnswer(f"cannot query Slurm about job {job}: {answer.stderr.strip()}. Try again.")
-    return answer.stdout.strip().split("|", len(fields) - 1) if answer.stdout.strip() else None
+    # The other tasks of an array and the other components of a heterogeneous job have lines too.
+    rows = [line.rpartition("|") for line in answer.stdout.splitlines() if "|" in line]
+    rows.sort(key=lambda row: row[2].strip() != job)
+    return rows[0][0].split("|", len(fields) - 1) if rows else None
 
 
-def down_among(nodes: str) -> list[str]:
+def node_states(selection: str, cluster: str | None = None) -> dict[str, str]:
+    """sinfo's state of each node that an option such as `--partition=gpu` selects."""
+    lines = output_of("sinfo", "--noheader", "--Node", "--format=%N|%T", selection, *on(cluster))
+    return dict(re.findall(r"^(\S+)\|(\S+)", lines, re.M))
+
+
+def down_among(nodes: str, cluster: str | None = None) -> list[str]:
     """The nodes of a list that are down, or that do not answer (sinfo's star)."""
-    lines = output_of("sinfo", "--noheader", "--Node", f"--nodes={nodes}", "--format=%N %T")
-    return sorted(set(re.findall(r"^(\S+) (?:down|\w+\*)", lines, re.M))) if nodes else []
+    states = node_states(f"--nodes={nodes}", cluster) if nodes else {}
+    return sorted(node for node, state in states.items() if re.match(r"down|\w+\*", state))
+
+
+def cancel(job: str, cluster: str | None = None) -> None:
+    output_of("scancel", *on(cluster), job)
 
 
 def why_ending() -> tuple[Status, str] | None:
