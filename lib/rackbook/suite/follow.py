@@ -10,7 +10,7 @@ from pathlib import Path
 from rackbook.errors import Error
 from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
-from rackbook.record.provenance import hostname, output_of
+from rackbook.record.provenance import hostname
 from rackbook.record.result import Result, Status, load_all
 from rackbook.suite.closing import conclude_open
 from rackbook.suite.plan import Plan
@@ -97,7 +97,8 @@ def cancel(plan: Plan) -> None:
         else:  # the allocation is the user's own, and may hold other work
             how = f"scancel {job}" if job else f"rackbook cancel on {result.environment['host']}"
             raise Error(f"rackbook did not submit the job of {result.folder.path}. Use `{how}`.")
-    if jobs:
-        output_of("scancel", *jobs)
+    for submitted in plan.jobs:
+        if submitted.id in jobs:
+            queue.cancel(str(submitted.id), submitted.cluster)
     if not wait(plan, time.monotonic() + _CANCEL_S, tell=lambda _: None):
         raise Error(f"the run has not ended {_CANCEL_S} s after it was cancelled. See squeue.")

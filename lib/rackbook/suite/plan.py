@@ -23,6 +23,7 @@ class BatchJob:
     script: str  # its name in the run's slurm/ folder
     points: list[str]
     id: str | None = None  # once Slurm has taken it
+    cluster: str | None = None  # that took it, at a site with several
 
     @property
     def log(self) -> str:
@@ -40,6 +41,7 @@ class Plan:
     expect: list[str] = field(default_factory=list)  # rules
     site: dict[str, Any] = field(default_factory=dict)  # the settings, for a rerun
     sources: dict[Path, str] = field(default_factory=dict)  # notebooks to write along with it
+    lock: Any = None  # on the run folder, while this process is its only writer
 
     def save(self) -> None:
         record = {
@@ -100,9 +102,11 @@ class Plan:
 
     def start_over(self, points: Iterable[Point]) -> None:
         """Move these points' earlier attempts aside, so that none is taken for the new one."""
-        for point in points:
-            for result in self.results(point):
-                result.folder.move_aside()
+        earlier = [result.folder for point in points for result in self.results(point)]
+        if earlier:  # on a full disk, they are better than a new attempt that cannot be written
+            self.run.check_space()
+        for folder in earlier:
+            folder.move_aside()
 
     def has_ended(self, point: Point) -> bool:
         statuses = {result.status for result in self.results(point)}

@@ -1,16 +1,24 @@
 """Turning a plan into Slurm batch jobs."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-from rackbook.errors import Error
+from rackbook.errors import Error, UsageError
+from rackbook.inputs import files
 from rackbook.launch import site
 from rackbook.launch.site import Site
 from rackbook.record.folder import safe_name, write_text
 from rackbook.suite.plan import BatchJob, Plan
+
+# These choose the cluster and log in to it. Any other SLURM_ variable describes an outer job.
+_CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# These would run several copies of the job, make sbatch block, or divide the log.
+_UNWANTED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR")
+_SEPARATOR = "hetjob"  # between the components of a heterogeneous job; `:` on a command line
 
 
 def scripts(plan: Plan, settings: Site) -> dict[str, str]:
@@ -19,6 +27,11 @@ def scripts(plan: Plan, settings: Site) -> dict[str, str]:
     Points of one size share a job, so that they are measured on the same nodes.
     """
     plan.refuse_secrets()
+    if any(re.match(r"--array\b|-a", word) for word in settings.sbatch):
+        raise UsageError(
+            "the tasks of a job array would all write the same run folder. Use --sweep, or call "
+            "`rackbook run` from an array script of your own, with one --out per task."
+        )
     by_nodes: dict[int | None, list[str]] = {}
     for point in plan.points:
         nodes = point.parameters.get("nodes")
@@ -42,8 +55,15 @@ def _script(plan: Plan, job: BatchJob, settings: Site, nodes: int | None) -> str
     for word in options:
         # sbatch splits as a shell does, but takes a backslash as an escape even inside quotes.
         quoted = shlex.quote(word).replace("\\", "\\\\")
+        if word in (":", _SEPARATOR):
+            directives.append(f"#SBATCH {_SEPARATOR}")
+        elif word.startswith("-"):
+            directives.append(f"#SBATCH {quoted}")
+        else:
+            directives[-1] += f" {quoted}"
+    if inherited := [name for name in _environment(options) if name.startswith("SBATCH_")]:
         directives.append(
-            f"#SBATCH {quoted}" if word[:1] == "-" else f"{directives.pop()} {quoted}"
+            f"# The options above override these variables: {' '.join(sorted(inherited))}"
         )
     config = site.find()
     variables = settings.env | ({site.VARIABLE: str(config.resolve())} if config else {})
@@ -53,6 +73,8 @@ def _script(plan: Plan, job: BatchJob, settings: Site, nodes: int | None) -> str
         *directives,
         "",
         "set -e",
+        'ulimit -Sn "$(ulimit -Hn)" || true  # srun and rank 0 need a socket per rank',
+        "unset SLURM_CLUSTERS  # from here on, only the cluster that runs this job matters",
         *(f"module load {shlex.quote(module)}" for module in settings.modules),
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         f"cd {shlex.quote(plan.cwd)}",
@@ -70,19 +92,39 @@ def _literal(path: Path) -> str:
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
+def _options_in(script: Path) -> list[str]:
+    """The options of a script's #SBATCH lines, as a command line has them."""
+    directives = re.findall(r"^#SBATCH (.*)", files.read_text(script, files.MAX_TYPED), re.M)
+    lines = (shlex.split(line.replace("\\\\", "\\"), comments=True) for line in directives)
+    return [word for words in lines for word in ([":"] if words == [_SEPARATOR] else words)]
+
+
+def _environment(options: list[str]) -> dict[str, str]:
+    """This process's variables, without those that would change what the job's options say."""
+    names_gpus = any(re.match(r"--gpus|-G|--gres=.*gpu", option) for option in options)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name in _CONNECTION or not name.startswith("SLURM_"))
+        and name not in _UNWANTED
+        # Slurm refuses a job that asks for GPUs in two ways.
+        and not (names_gpus and re.match(r"SBATCH_(GPUS|GRES=.*gpu)", f"{name}={value}"))
+    }
+
+
 def submit(plan: Plan, job: BatchJob, text: str | None = None) -> None:
     """Give a job to Slurm, writing its script first where it is new."""
     script = plan.run.jobs / job.script
     if text is not None:
         write_text(script, text)
-    # Submitted from inside another job, it must not inherit that one's shape.
-    env = {k: v for k, v in os.environ.items() if k == "SLURM_CONF" or not k.startswith("SLURM_")}
+    options = _options_in(script)
     job.id = None
     try:
         answer = subprocess.run(
-            ["sbatch", "--parsable", script.resolve()],
+            # An SBATCH_ variable overrides the script's options, but not the command line.
+            ["sbatch", "--parsable", *options, script.resolve()],
             cwd=plan.cwd,
-            env=env,
+            env=_environment(options),
             capture_output=True,
             text=True,
             timeout=300,
@@ -92,5 +134,6 @@ def submit(plan: Plan, job: BatchJob, text: str | None = None) -> None:
     if answer.returncode or not answer.stdout.split():
         said = " ".join(answer.stderr.replace("sbatch: error: ", "").split())
         raise Error(f"Slurm refused the job: {said}. Check its options, in {script}")
-    job.id = answer.stdout.split()[-1].partition(";")[0]
+    job.id, _, cluster = answer.stdout.split()[-1].partition(";")
+    job.cluster = cluster or None
     plan.save()

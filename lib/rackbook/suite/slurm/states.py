@@ -7,7 +7,6 @@ from rackbook.launch.processes import last_line
 from rackbook.launch.slurm import queue
 from rackbook.prose import listing
 from rackbook.record.folder import comes_true
-from rackbook.record.provenance import output_of
 from rackbook.suite.closing import close
 from rackbook.suite.plan import BatchJob, Plan
 from rackbook.suite.runner import is_open
@@ -32,9 +31,9 @@ class State:
     nodes: str = ""
 
     @classmethod
-    def of(cls, job: str, script: str = "") -> "State":
+    def of(cls, job: str, script: str = "", cluster: str | None = None) -> "State":
         """Job ids wrap around and differ between clusters, so `script` confirms the job."""
-        fields = queue.queued(job, "%T", "%r", "%N", "%o")
+        fields = queue.queued(job, "%T", "%r", "%N", "%o", cluster=cluster)
         if not fields or not fields[3].endswith(script):
             return cls("GONE")
         return cls(fields[0], "" if fields[1] == "None" else fields[1], fields[2])
@@ -57,7 +56,7 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
     points = plan.points_of(job)
     if not shutil.which("squeue") and all(map(plan.has_ended, points)):
         return State("GONE")  # a folder that was copied off the cluster
-    state = State.of(str(job.id), f"/{plan.run.jobs.name}/{job.script}")
+    state = State.of(str(job.id), f"/{plan.run.jobs.name}/{job.script}", job.cluster)
 
     def is_up_to_date() -> bool:
         plan.run.refresh()
@@ -68,19 +67,19 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
     results = [result for point in points for result in plan.results(point)]
     hosts = {result.environment["host"] for result in results if is_open(result)}
     cause = None
-    if state.name == "PENDING" and _can_never_start(str(job.id), state.reason):
+    if state.name == "PENDING" and _can_never_start(job, state.reason):
         cause = (
             f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Compare "
             "its nodes, GPUs and time limit with `sinfo`, and request fewer resources."
         )
-    elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts))):
+    elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts), job.cluster)):
         cause = f"{listing(down)} failed while running Slurm job {job.id}. Check that node."
     elif state.name == "PENDING" and any(result.status == "failed" for result in results):
         cause = (
             f"Slurm job {job.id} failed before this notebook ran, and its requeue was cancelled."
         )
     if cause:
-        output_of("scancel", str(job.id))
+        queue.cancel(str(job.id), job.cluster)
         close(plan, job, "failed", cause)
         return State("CANCELLED")
     if state.is_over:
@@ -97,15 +96,13 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
     return state
 
 
-def _can_never_start(job: str, reason: str) -> bool:
-    nodes, partition = queue.queued(job, "%D", "%P") or ("0", "")
+def _can_never_start(job: BatchJob, reason: str) -> bool:
+    nodes, partition = queue.queued(str(job.id), "%D", "%P", cluster=job.cluster) or ("0", "")
     if "," in partition:  # the reason is that of only one of them
         return False
     if reason == "PartitionNodeLimit":  # also given while some of its nodes are merely down
-        names = output_of(
-            "sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N"
-        )
-        return 0 < len(set(names.split())) < int(nodes.partition("-")[0])
+        known = queue.node_states(f"--partition={partition}", job.cluster)
+        return 0 < len(known) < int(nodes.partition("-")[0])
     return reason in _NEVER_STARTS or (
         "PerJob" in reason and reason.startswith(("QOSMax", "AssocMax"))
     )
