@@ -34,6 +34,7 @@ class RunFolder:
         self.plan = path / "run.json"
         self.jobs = path / "slurm"
         self.junit = path / "junit.xml"
+        self.lock = path / ".lock"
         self.sources = path / "notebooks.rerun"  # those that a rerun took from an earlier folder
 
     @classmethod
@@ -55,6 +56,12 @@ class RunFolder:
             self.junit: b'<testsuites name="rackbook"',
         }
         return [p for p, mark in marks.items() if p.exists() and mark not in p.read_bytes()[:500]]
+
+    def check_space(self) -> None:
+        """Raise an error unless there is room for the status and the report of a notebook."""
+        trial = Folder(self.path)
+        trial.hold_reserve()
+        trial.reserve.unlink()
 
     def refresh(self) -> None:
         """List every folder, which makes NFS forget what it has cached about their files."""

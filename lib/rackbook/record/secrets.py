@@ -14,6 +14,8 @@ _WORDS = "token|secret|password|passwd|passphrase|credentials?|authorization|coo
 _SECRET_NAME = re.compile(
     rf"(?:^|[_-])(?:{_WORDS})(?:$|[_-])|(?:[_-]key|[_-]auth|[_-]pass|password|token)$", re.I
 )
+# Alone, these can also name a method, as in `auth = "none"`, so only a long value is a secret.
+_MAYBE_SECRET_NAME = re.compile(r"auth(entication)?|bearer|pass|signature", re.I)
 _IN_URL = re.compile(
     r"(?<=://)[^/\s@\"']+(?=@)"
     rf"|([?&][\w-]{{0,30}}(?:{_WORDS}|key|sig|signature|auth|code|pass|pwd)=)[^&\s\"'<]+",
@@ -82,24 +84,30 @@ def _blocks(log: Path) -> Iterator[str]:
             yield "".join(lines)
 
 
-def _secret_values(value: Any, name: str = "", in_headers: bool = False) -> Iterator[str]:
-    in_headers |= name == "headers"
+def _secret_values(value: Any, name: str = "", is_private: bool = False) -> Iterator[str]:
+    """`is_private` is true below a key such as `headers` or `auth`, where any name may be used."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # clientSecret
+    is_private |= name == "headers" or is_secret(name) or bool(_MAYBE_SECRET_NAME.fullmatch(name))
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _secret_values(item, str(key), in_headers)
+            yield from _secret_values(item, str(key), is_private)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _secret_values(item, name, in_headers)
+            yield from _secret_values(item, name, is_private)
     elif isinstance(value, str) and not _REFERENCE.fullmatch(value):
-        if is_secret(name) or (in_headers and len(value) >= _SHORTEST) or _A_KEY.match(value):
-            yield value  # nobody can tell a secret header by its name
-            yield from _AFTER_SCHEME.findall(value)
-        elif name.endswith("_env") and is_secret(name.removesuffix("_env")):
+        if name.endswith("_env") and is_secret(name.removesuffix("_env")):
             # It names a variable, unless the key itself was pasted there.
             key = os.environ.get(value, "") if _VARIABLE.fullmatch(value) else value
             yield from [key] if len(key) >= _SHORTEST else []
+        if is_secret(name) or (is_private and len(value) >= _SHORTEST) or _is_key(name, value):
+            yield value
+            yield from _AFTER_SCHEME.findall(value)
         elif _URL_NAME.search(name):
             yield from tokens_in(value)
+
+
+def _is_key(name: str, value: str) -> bool:
+    return bool(_A_KEY.match(value) or (name.lower() == "key" and _LIKE_A_TOKEN.search(value)))
 
 
 def tokens_in(url: str) -> Iterator[str]:

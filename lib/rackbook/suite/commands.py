@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import filelock
+
 from rackbook.errors import Error, UsageError
 from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
-from rackbook.record.folder import RunFolder, comes_true
+from rackbook.record.folder import RunFolder, comes_true, explained
 from rackbook.record.result import Result, load_all
 from rackbook.suite import follow, runner
 from rackbook.suite.closing import close, conclude_open
@@ -40,7 +42,24 @@ def submit(plan: Plan, scripts: dict[str, str]) -> None:
     plan.write_index()
 
 
+def _lock(plan: Plan) -> None:
+    """Keep other commands out of the run folder for as long as this plan exists.
+
+    The system releases the lock when its process dies. A batch job is protected by its id instead.
+    """
+    plan.lock = filelock.FileLock(plan.run.lock.resolve(), blocking=False)
+    with explained(plan.run.path):
+        plan.run.path.mkdir(parents=True, exist_ok=True)
+        try:
+            plan.lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(
+                f"another run is writing {plan.run.path}. Wait for it, or choose another --out."
+            ) from None
+
+
 def _claim(plan: Plan) -> None:
+    _lock(plan)
     if plan.run.plan.exists() or plan.run.notebooks():
         earlier = Plan.read(plan.run.path)
         if follow.is_active(earlier, follow.settle(earlier)):
@@ -61,6 +80,7 @@ def resume(plan: Plan, show: Show) -> None:
     """Run what has not passed, in the way that it was first run."""
     if follow.is_active(plan, follow.settle(plan)):
         raise UsageError(f"{plan.run.path} is still running. Wait, or use `rackbook cancel`.")
+    _lock(plan)
     left = plan.unfinished(point for point in plan.points if not plan.has_passed(point))
     if gone := [point for point in left if not Path(point.notebook).is_file()]:
         raise UsageError(

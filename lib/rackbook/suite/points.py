@@ -117,8 +117,14 @@ def _expand(
 ) -> Iterator[Point]:
     # A default such as `size: Size = "8M"` must reach the kernel converted, like a typed value.
     values = {name: p.default for name, p in notebook.parameters.items() if p.needs_converting}
-    values |= notebook.presets.get(preset, {})
     chosen = {key: Setting(key, value, str(notebook.path)) for key, value in values.items()}
+    for name, value in notebook.presets.get(preset, {}).items():
+        setting = Setting(name, value, f"{notebook.path}, preset {preset}")
+        key = name if is_tuning(name) else _target(notebook, name, list(spec.kinds(Job)))
+        if key is None:
+            hint = suggest(name, notebook.parameters)
+            raise setting.refuse(f"the notebook has no parameter {name!r}. {hint}")
+        chosen[key] = replace(setting, key=key)
     for setting in settings:
         if key := _target(notebook, setting.key, shared):
             chosen[key] = _after(chosen.get(key), replace(setting, key=key), notebook)
