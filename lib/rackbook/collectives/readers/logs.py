@@ -41,7 +41,8 @@ def read_runs(paths: Paths) -> pd.DataFrame:
 
     The columns are `source`, `section`, `collective`, `hosts` (a list), `ranks`, `gpu`,
     `busbw_gb_s` (a dict from each size to its mean over the placements), `average_gb_s` (from the
-    footer), `wrong` (whether any value was wrong), `complete` and `error`.
+    footer), `wrong` (whether any value was wrong), `complete`, `error` and `bus_ids` (a set of
+    the host and PCI bus id of each GPU).
     """
     logs = parse_files(paths)
     without_run = [
@@ -66,6 +67,10 @@ def read_runs(paths: Paths) -> pd.DataFrame:
             "wrong": bool(section.out_of_bounds or any(row["wrong"] for row in _records(run))),
             "complete": section.average is not None,
             "error": section.error or section.warning or "",
+            "bus_ids": {
+                (gpu.host, gpu.address.partition("[")[2].rstrip("]"))
+                for gpu in section.devices.values()
+            },
         }
         for run in runs_in(logs) + without_run
         for section in [run.section]
