@@ -11,6 +11,7 @@ import pandas as pd
 from rackbook.inputs.paths import natural
 from rackbook.node_pairs.diagnosis import Rail, Sample, Suspect, rails_of
 from rackbook.node_pairs.spec import Survey
+from rackbook.record.exclusion import is_safe_name
 from rackbook.record.findings import Finding
 from rackbook.record.tables import typed
 
@@ -150,7 +151,7 @@ class Verdicts:
     def excluded(self) -> list[str]:
         """The nodes to exclude from jobs. Names that are unsafe in a command are left out."""
         proven = [node for node, own in self.faulty_nodes.items() if any(map(self.is_proven, own))]
-        return [node for node in proven if re.fullmatch(r"\w[\w.-]*", node, re.A)]
+        return list(filter(is_safe_name, proven))
 
     def links_of(self, *suspects: Suspect) -> pd.DataFrame:
         keys = [(*pair, suspect.rail) for suspect in suspects for pair in suspect.pairs]

@@ -98,14 +98,11 @@ class Rail:
         if self.is_slow and len(self.bad) >= _MOSTLY * len(self.rates):
             yield self._suspect("rail", (), list(self.bad))
             return
-        left = dict(self.bad)
-        boundary = list(self._boundary())
-        across = {pair for suspect in boundary for pair in suspect.pairs}
-        for suspect in (*boundary, *self._nodes(across)):
-            yield suspect
-            for pair in suspect.pairs:
-                left.pop(pair, None)
-        yield from (self._suspect("pair", pair, [pair]) for pair in left)
+        found = list(self._boundary())
+        found += self._nodes(across={pair for suspect in found for pair in suspect.pairs})
+        yield from found
+        explained = {pair for suspect in found for pair in suspect.pairs}
+        yield from (self._suspect("pair", it, [it]) for it in self.bad if it not in explained)
 
     def _suspect(
         self, kind: Literal["boundary", "rail", "pair"], nodes: Iterable[str], pairs: list[Pair]

@@ -5,7 +5,7 @@ import pandas as pd
 from rackbook.node_pairs.analysis import LINK, Verdicts
 from rackbook.node_pairs.readers import as_verdicts
 from rackbook.prose import listing
-from rackbook.record.folder import write_text
+from rackbook.record.exclusion import write_exclude
 from rackbook.report.display import Listings, Note
 from rackbook.run import Run
 
@@ -55,9 +55,7 @@ def save_exclude(verdicts: Verdicts | pd.DataFrame, run: Run) -> Listings | Note
 
     It contains `--exclude=node3,node9`, or is empty, so `sbatch $(cat exclude.txt)` always works.
     """
-    excluded = as_verdicts(verdicts).excluded
-    option = f"--exclude={','.join(excluded)}\n" if excluded else ""
-    write_text(run.folder / "exclude.txt", option)
+    option = write_exclude(run.folder, as_verdicts(verdicts).excluded)
     return Listings({"exclude.txt": option}) if option else Note("`exclude.txt` is empty.")
 
 

@@ -35,7 +35,6 @@ def main(rank: Rank, timeout: float, **fields: Any) -> None:
     if rank.world_size < 2:
         rank.record(error="there is only one rank")
         return
-    processes.allow_many_sockets()  # the store holds two sockets per rank
     agent = Agent(rank, Survey(**fields), timeout)
     if rank.index == 0:
         Leader(agent).lead()
