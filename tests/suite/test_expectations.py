@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rackbook
+from rackbook import collectives
 from rackbook.suite import expectations, rules
-from support import write_result, write_timer
+from support import nccl_log, saturating, write_result, write_timer
 
 
 @pytest.fixture
@@ -40,7 +41,8 @@ def result():
         ("all_reduce latency_us at most 0.04 ms", "met", "30.0 µs"),
         ("all_reduce busbw at 1G >= 400", "met", "400 GB/s"),
         ("all_reduce busbw >= 400", "missed", "at 1K has 1.00"),
-        ("all_reduce busbw at 2G >= 1", "unmatched", "not measured at 2G"),
+        ("all_reduce busbw at 2G >= 1", "missed", "not measured at 2G"),
+        ("reduce latency_us <= 50", "missed", "no latency_us"),
         ("all_reduc plateau >= 1", "unmatched", "Did you mean 'all_reduce'?"),
         ("all_reduce speed >= 1", "unmatched", "no metric 'speed'"),
         ("all_reduce latency <= 50", "unmatched", "latency_us and latency_spread"),
@@ -59,9 +61,64 @@ def test_a_rule_that_no_notebook_or_only_some_points_have_is_never_a_pass(result
     judged = [expectations.judge(it, texts, only_notebook=False) for it in (result, other)]
     first, second = expectations.across(judged, texts)
     assert [(it.code, it.subjects) for it in (first, second)] == [
-        ("expectation-unmatched", [text]) for text in texts
+        ("expectation-missed", texts[:1]),
+        ("expectation-unmatched", texts[1:]),
     ]
     assert ("own " in first.text, "own " in second.text) == (True, False)
+
+
+def test_a_rule_that_one_point_of_a_sweep_has_is_valid(result):
+    points = (result, write_result("o/other", {"step": [1]}))
+    for rule, is_invalid in [("step time < 2", False), ("stp time < 2", True)]:
+        judged = (expectations.judge(point, [rule], only_notebook=True) for point in points)
+        findings = [found for point in judged for found in point.findings]
+        assert expectations.has_invalid_rule(findings) == is_invalid
+
+
+RISING, LEVEL = saturating(100, half=1 << 36), saturating(100)
+
+
+@pytest.mark.parametrize(
+    ("gathered", "rule", "outcome"),
+    [
+        (RISING, "all_reduce plateau >= 1 GB/s", "missed"),
+        (RISING, "plateau >= 1 GB/s", "missed"),
+        (RISING, "broadcast peak >= 1 GB/s", "missed"),
+        (RISING, "all_reduce platau >= 1 GB/s", "unmatched"),
+        (RISING, "broadcast platau >= 1 GB/s", "unmatched"),
+        (LEVEL, "plateau >= 1 GB/s", "missed"),
+        (LEVEL, "all_* plateau >= 1 GB/s", "missed"),
+        (LEVEL, "all_gather plateau >= 1 GB/s", "met"),
+    ],
+)
+def test_a_curve_that_never_levels_off_misses_a_rule_on_its_plateau(gathered, rule, outcome):
+    Path("a.log").write_text(nccl_log(RISING) + nccl_log(gathered, "all_gather"))
+    result = write_result("o/collectives", collectives.metrics(collectives.read_logs("a.log")))
+    result.notebook = "collectives"
+    (found,) = expectations.judge(result, [rule], only_notebook=True).findings
+    assert found.code == f"expectation-{outcome}"
+
+
+@pytest.mark.parametrize("rule", ["step time < 2", "later time < 2"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"status": "failed"},
+        {"findings": [rackbook.Finding("problem", "run-died", "It died.")]},
+        {"findings": [rackbook.Finding("problem", "wrong-values", "They are wrong.")]},
+    ],
+)
+def test_no_rule_is_met_beside_a_dead_run(fault, rule):
+    result = write_result("o/dead", {"step": [1]}, **fault)
+    found = expectations.judge(result, [rule], only_notebook=True).findings[0]
+    assert (found.code, found.subjects) == ("expectation-missed", [rule])
+
+
+def test_a_complete_launch_does_not_make_up_for_an_incomplete_one():
+    rows = write_result("o/own", {"step": [1, 1]}).tables["metrics"]
+    result = write_result("o/own", rows.assign(complete=[True, False]))
+    (found,) = expectations.judge(result, ["step time < 2"], only_notebook=True).findings
+    assert found.code == "expectation-missed"
 
 
 def test_a_subject_that_lacks_the_figure_or_has_no_number_misses(result):

@@ -26,6 +26,7 @@ class Notebook:
     presets: dict[str, dict[str, Any]]
     specs: list[type]  # dataclasses that check its parameters
     in_all: bool  # false for one that cannot run on its defaults
+    optional: dict[str, list[str]]  # the `cases` and `metrics` that only some of its runs have
 
     @property
     def name(self) -> str:
@@ -60,6 +61,7 @@ def read(path: Path, text: str | None = None) -> Notebook:
         {"quick": {}, **settings.get("presets", {})},
         specs,
         settings.get("in_all", True),
+        settings.get("optional", {}),
     )
 
 

@@ -152,6 +152,6 @@ class Plan:
             if not results or any(result.status not in fine for result in results):
                 return 1
             findings += [finding for result in results for finding in result.findings]
-        if any(finding.code == expectations.UNMATCHED for finding in findings):
+        if expectations.has_invalid_rule(findings):
             return 2
         return 3 if any(finding.level == "problem" for finding in findings) else 0
