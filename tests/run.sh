@@ -4,6 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/../scripts/setup.sh"
 set_up test
+add_topics qebc serving
 cd "$root"
 # Test this checkout, even in an environment that has another copy installed.
 PYTHONPATH=$root/lib exec "$python" -m pytest "$@"

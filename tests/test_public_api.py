@@ -38,7 +38,8 @@ def surface():
         module = call.__module__.removesuffix(".runtime")
         yield f"{module}.{call.__qualname__}: {takes(call)}"
     for name, command in sorted(load_commands().commands.items()):
-        flags = (flag for option in command.params for flag in option.opts if flag[0] == "-")
+        shown = (option for option in command.params if not getattr(option, "hidden", False))
+        flags = (flag for option in shown for flag in option.opts if flag[0] == "-")
         yield f"rackbook {name}: {' '.join(flags)}"
     for notebook in map(catalog.read, catalog.shipped()):
         yield f"{notebook.path.name}: {' '.join(notebook.parameters)}"

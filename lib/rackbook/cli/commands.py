@@ -74,6 +74,7 @@ def list_notebooks(names: tuple[str, ...]) -> None:
 @click.option(
     "--sbatch", multiple=True, metavar="ARG", help="Extra option, such as --sbatch=--exclude=node3."
 )
+@click.option("--list-extras", is_flag=True, hidden=True)  # for run_all.sh
 @wait_flag
 @verbose_flag
 def run(
@@ -89,6 +90,7 @@ def run(
     dry_run: bool,
     each_node: bool,
     slurm: bool,
+    list_extras: bool,
     wait: bool,
     **job: Any,
 ) -> None:
@@ -115,7 +117,12 @@ def run(
         planned = [replace(point, by_name=point.notebook in asked) for point in planned]
     plan = Plan(RunFolder.at(out), planned, each_node, interleave=interleave, site=vars(job_site))
     plan.expect = rules.read(expect, [Path(point.notebook).stem for point in planned])
-    start(plan, slurm=slurm, dry_run=dry_run, wait=wait, junit=junit)
+    if not list_extras:
+        start(plan, slurm=slurm, dry_run=dry_run, wait=wait, junit=junit)
+    elif not dry_run:
+        needs = (catalog.read(Path(it.notebook)).extras(it.parameters) for it in planned)
+        for extra in sorted({extra for extras in needs for extra in extras}):
+            terminal.line(f"extra {extra}")
 
 
 @rackbook.command()

@@ -11,9 +11,10 @@ _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 
 _PYTORCH_INDEX = "https://download.pytorch.org/whl"
 # pip's arguments for each build. 2.10.0 is the last release whose default build is for CUDA 12.
+# With `==`, pip would keep an installed `+cpu` build of the same release.
 BUILDS = {
-    "cuda13": "torch==2.13.0",
-    "cuda12": "torch==2.10.0",
+    "cuda13": "torch===2.13.0",
+    "cuda12": "torch===2.10.0",
     "rocm": f"torch==2.13.0+rocm7.2 --index-url {_PYTORCH_INDEX}/rocm7.2",
     "cpu": f"torch==2.13.0+cpu --index-url {_PYTORCH_INDEX}/cpu",
 }
@@ -79,7 +80,7 @@ def _choose(choice: str, driver: str) -> str:
         print(f"rackbook: driver {driver} needs torch's CUDA 12 build.", file=sys.stderr)
         build = "cuda12"
     if cuda := re.fullmatch(r"cuda(\d+)", build or _LOCKED):
-        version = BUILDS[cuda[0]].removeprefix("torch==")
+        version = BUILDS[cuda[0]].removeprefix("torch===")
         if problem := mismatch(version, cuda[1], "nvidia", driver):
             print(f"rackbook: {problem}", file=sys.stderr)  # other nodes may have a newer driver
     return BUILDS.get(build, "")

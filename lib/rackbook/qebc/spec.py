@@ -133,6 +133,8 @@ class Lookups:
     p99_limit_ms: float = parameter(5, "Limit on p99 latency when choosing the best throughput.")
     max_error: float = parameter(0.01, "Largest quantization error of a recommended dtype.")
 
+    extra = "qebc"  # the optional dependency that this needs
+
     def __post_init__(self) -> None:
         convert_fields(self)
         for name, most in [("zipf_exponent", 10), ("p99_limit_ms", 1e7), ("max_error", 1)]:

@@ -174,6 +174,11 @@ class Sweep:
         hidden = {name: HIDDEN for name in ("url", "headers", "body") if getattr(self, name)}
         return f"Sweep({', '.join(f'{k}={v!r}' for k, v in (vars(self) | hidden).items())})"
 
+    @property
+    def extra(self) -> str | None:
+        """The optional dependency that this needs: the small server, if nothing else is given."""
+        return None if self.url or self.results else "serving"
+
     def loads(self) -> list[Load]:
         """The loads to measure, lowest first."""
         if self.rate:

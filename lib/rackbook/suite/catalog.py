@@ -32,6 +32,11 @@ class Notebook:
     def name(self) -> str:
         return self.path.stem
 
+    def extras(self, parameters: dict[str, Any]) -> list[str]:
+        """The optional dependencies that these parameters need. A spec names one as `extra`."""
+        specs = (spec.build(kind, parameters) for kind in self.specs if hasattr(kind, "extra"))
+        return [built.extra for built in specs if built.extra]
+
 
 def read(path: Path, text: str | None = None) -> Notebook:
     """The notebook at `path`, or one that is yet to be written there."""
