@@ -41,6 +41,7 @@ def test_list_shows_questions_parameters_defaults_and_presets(cli):
         (["all", "--nodes", "2"], "Add --slurm"),
         (["all", "--each-node"], "Add --slurm"),
         (["all", "--slurm", "--nodes", "two"], "whole number"),
+        (["all", "--slurm", "--sbatch=--array=1-3"], "job array"),
         (["all", "--slurm", "--time", "soon"], "'soon'"),
         (["all", "--slurm", "--nodes", "2", "-p", "nodes=4"], "disagree"),
         (["all", "-p", "logs=broken.ipynb", "rackbook.toml"], "join them with commas"),

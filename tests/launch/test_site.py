@@ -32,6 +32,12 @@ def test_a_mistake_is_named_with_its_line(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_gpus_can_be_requested_by_type():
+    assert "--gpus-per-node=h100:8" in site.Site(gpus_per_node="h100:8").job_options(None)
+    with pytest.raises(UsageError, match="h100:8"):
+        site.Site(gpus_per_node="h100")
+
+
 def test_jobs_take_whole_nodes_unless_told_otherwise():
     assert {"--exclusive", "--mem=0"} <= set(site.Site().job_options(None))
     assert "--mem=0" not in site.Site().overridden(["--mem-per-cpu=2G"]).job_options(None)
@@ -54,4 +60,5 @@ def test_the_example_settings_make_a_script_for_the_example_sweep(cli):
     script = cli(*arguments, env={site.VARIABLE: str(examples / "rackbook.toml")}).finish(0).output
     for line in ("#SBATCH --partition=gpu", "#SBATCH --time=90", "module load cuda/12.8"):
         assert line in script.splitlines()
+    assert 'ulimit -Sn "$(ulimit -Hn)"' in script
     assert script.count("collectives-dtype=") == 4

@@ -51,6 +51,8 @@ def test_no_secret_reaches_a_run_folder(tmp_path, cli):
         {"key": "hush-hush-2", "headers": {"Authorization": "Bearer hush-hush-2"}},
         {"key": "hush-hush-2", "headers": "Authorization: Bearer hush-hush-2, X-Team: a"},
         {"api_key_env": "hush-hush-3"},
+        {"body": {"auth": "hush-hush-4"}},
+        {"body": {"auth": {"value": "hush-hush-5"}, "clientSecret": "hush"}},
         {"anything": "sk-proj-hushHUSH0123456789abcdef"},
     ],
 )
@@ -61,7 +63,7 @@ def test_a_key_is_hidden_under_whatever_name_a_cell_gave_it(parameters, monkeypa
 
 def test_a_variables_name_a_placeholder_key_and_a_models_name_are_no_secrets(monkeypatch):
     monkeypatch.setenv("MY_SERVER", "none")
-    parameters = {"api_key_env": "MY_SERVER", "effort": "none", "model": "hf_llama3_8b_instruct_v2"}
+    parameters = {"api_key_env": "MY_SERVER", "auth": "none", "model": "hf_llama3_8b_instruct_v2"}
     assert Secrets(parameters).hide(parameters) == parameters
 
 

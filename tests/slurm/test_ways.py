@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -82,15 +83,14 @@ def test_a_sites_settings_reach_the_script_and_the_ranks(tmp_path, cluster):
         f'prefix = "env INSIDE=yes NCCL_ALGO=Image"\npython = "{sys.executable}"\n'
         '[env]\nNCCL_ALGO = "Tree"'
     )
-    write_benchmark(tmp_path / "own.ipynb", WHO)
+    write_benchmark(tmp_path / "own.ipynb", WHO, "device = 'cpu'")
     arguments = ["run", "own", "--slurm", "--out", "o", "-p", "ranks_per_node=2"]
     script = cluster.cli(*arguments, "--dry-run").finish(0).output
     assert not (tmp_path / "o").exists()
-    command = cluster.cli(*arguments, "--wait", env={"HOME": str(tmp_path)}).finish(3)
+    cluster.cli(*arguments, "--wait", env={"HOME": str(tmp_path)}).finish(0)
     assert script.strip() == (tmp_path / "o/slurm/job-1.sbatch").read_text().strip()
     assert "#SBATCH --account=lab\n" in script
     assert (tmp_path / "modules").read_text() == "load cuda/12.8\n"
-    assert "node1 and node2, 0 of 4 GPUs" in command.output  # the test bed's are pretend
     samples = rackbook.load(tmp_path / "o/own").tables["samples"]
     assert list(samples["local"]) == [0, 1, 0, 1]
     seen = samples[["world", "SLURM_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES", "NCCL_ALGO", "INSIDE"]]
@@ -105,12 +105,15 @@ def test_pyxis_is_given_the_image_and_what_the_ranks_must_see(tmp_path, cluster)
         '|| set -- "$@" "$a"; done\nexec /usr/bin/srun "$@"\n'
     )
     (tmp_path / "bin/srun").chmod(0o755)
-    (tmp_path / "rackbook.toml").write_text('container = "i.sqsh"\nmounts = ["/data:/data"]')
+    (tmp_path / "rackbook.toml").write_text('container = "~/i.sqsh"\nmounts = ["/data:/data"]')
     write_benchmark(tmp_path / "own.ipynb", WHO)
     path = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin:{os.environ['PATH']}"}
     cluster.cli("run", "own", "--slurm", "--wait", "--out", "o", env=path).finish(0)
-    options = dict(line.split("=", 1) for line in (tmp_path / "pyxis").read_text().splitlines())
-    assert options["--container-image"] == "i.sqsh"
+    given = {tuple(line.split("=", 1)) for line in (tmp_path / "pyxis").read_text().splitlines()}
+    options = dict(given)
+    assert len(options) == len(given), "every step must name the same container"
+    assert options["--container-image"] == str(Path.home() / "i.sqsh")
+    assert options["--container-name"].startswith("rackbook-")
     mounted = {mount.partition(":")[2] for mount in options["--container-mounts"].split(",")}
     assert mounted >= {str(ROOT / "lib/rackbook"), str(tmp_path / "o/own"), "/data"}
 
@@ -163,7 +166,7 @@ def test_a_job_that_binds_one_gpu_to_each_task_does_not_bind_our_ranks(tmp_path,
     binding = ["--sbatch=--ntasks-per-node=4", "--sbatch=--gpus-per-task=1"]
     cluster.cli("run", "own", "--slurm", *binding, "--wait", "--out", "o").finish(0)
     visible = rackbook.load(tmp_path / "o/own").tables["samples"]["CUDA_VISIBLE_DEVICES"]
-    assert list(visible) in (["unset"] * 2, ["0,1,2,3"] * 2)
+    assert list(visible) == ["0,1,2,3"] * 2
 
 
 def test_starting_it_with_several_tasks_is_caught(tmp_path, cluster):

@@ -22,6 +22,8 @@ from support import (
     write_notebook,
 )
 
+UNSHARE = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+
 
 def ended(command, folder, status, cause):
     command.finish(1).assert_nothing_is_left()
@@ -215,13 +217,12 @@ def test_sigterm_to_plain_papermill_keeps_the_samples_of_ranks_that_are_slow_to_
 @pytest.fixture
 def on_tmpfs(tmp_path, spawn):
     """Run with a real small file system at `disk`, and keep a copy of what it held."""
-    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     (tmp_path / "disk").mkdir()
-    mount = [*unshare, "mount", "-t", "tmpfs", "none", "disk"]
+    mount = [*UNSHARE, "mount", "-t", "tmpfs", "none", "disk"]
     need(sys.platform == "linux" and not subprocess.run(mount).returncode, "cannot mount a tmpfs")
     script = 'mount -t tmpfs -o "$0" none disk && "$@"; status=$?; cp -r disk copy; exit $status'
     return lambda options, *command: spawn(
-        *unshare, "sh", "-c", script, options, *RACKBOOK, *command
+        *UNSHARE, "sh", "-c", script, options, *RACKBOOK, *command
     )
 
 
@@ -239,3 +240,30 @@ def test_a_folder_that_cannot_be_written(on_tmpfs, options, cause):
     output = on_tmpfs(options, "run", "collectives", "--out", "disk/o").finish(1).output
     assert cause in output
     assert "--out" in output
+
+
+def test_a_full_disk_keeps_its_result_and_a_read_only_one_shows_it(tmp_path, on_tmpfs, spawn):
+    write_notebook(tmp_path / "good.ipynb", "pass")
+    write_notebook(tmp_path / "bad.ipynb", "1 / 0")
+    script = """
+        mount -t tmpfs -o size=4m none disk
+        "$@" run good --out disk/good; "$@" run bad --out disk/bad
+        cat /dev/zero >disk/filler
+        "$@" resume disk/bad; echo "resume: $?"
+        mount -o remount,ro disk
+        "$@" status disk/good; echo "status: $?"
+        cp -r disk/bad copy
+    """
+    output = spawn(*UNSHARE, "sh", "-c", script, "-", *RACKBOOK).finish(0).output
+    assert {"resume: 1", "status: 0"} <= set(output.splitlines())
+    assert "ZeroDivisionError" in rackbook.load(tmp_path / "copy/bad").error
+
+
+def test_of_runs_that_start_together_only_one_gets_the_folder(tmp_path, cli):
+    cell = "import os, time\nwhile not os.path.exists('enough'): time.sleep(0.1)"
+    write_notebook(tmp_path / "own.ipynb", cell, parameters="number = 0")
+    runs = [cli("run", "own", "--out", "o", "-p", f"number={number}") for number in range(3)]
+    wait_until(lambda: sum(run.process.poll() == 2 for run in runs) == 2)
+    (tmp_path / "enough").touch()
+    statuses = [run.finish().process.returncode for run in runs]
+    assert rackbook.load(tmp_path / "o/own").parameters == {"number": statuses.index(0)}

@@ -181,3 +181,11 @@ def test_a_value_that_a_computed_parameter_would_not_follow_is_refused(tmp_path)
         plan(sweeps=["size=64,128"], names=["own.ipynb"])
     for harmless in (["size=64"], ["n=3"], ["size=128", "n=3"]):
         assert plan(*harmless, names=["own.ipynb"])
+
+
+def test_a_preset_may_set_a_tuning_variable_but_no_unknown_parameter(tmp_path):
+    presets = {"tuned": {"NCCL_ALGO": "Ring"}, "mistyped": {"sise": 2}}
+    write_notebook(tmp_path / "own.ipynb", parameters="size = 1\nenv = {}", presets=presets)
+    assert plan(preset="tuned", names=["own"])[0].parameters["env"] == {"NCCL_ALGO": "Ring"}
+    with pytest.raises(UsageError, match=r"'sise'\. Did you mean 'size'"):
+        plan(preset="mistyped", names=["own"])

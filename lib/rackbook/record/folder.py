@@ -57,6 +57,10 @@ class RunFolder:
         }
         return [p for p, mark in marks.items() if p.exists() and mark not in p.read_bytes()[:500]]
 
+    @property
+    def is_read_only(self) -> bool:
+        return self.path.exists() and not os.access(self.path, os.W_OK)
+
     def check_space(self) -> None:
         """Raise an error unless there is room for the status and the report of a notebook."""
         trial = Folder(self.path)

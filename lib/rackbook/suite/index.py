@@ -56,6 +56,8 @@ def write_index(
             waiting=waiting,
             **vars(overview),
         )
+        if run.is_read_only:  # such as an archive, or another user's run
+            return overview.findings
         write_text(run.index, page)
         write_text(run.junit, junit(results, waiting, overview.findings))
         # Another job of this run may have ended meanwhile, and its index must not be overwritten.
