@@ -66,6 +66,14 @@ def test_too_few_launches_give_a_ratio_and_say_how_many_are_needed(count):
     assert found.ratio == pytest.approx(2)
 
 
+def test_a_tenfold_change_needs_no_repeats_but_rounding_is_no_change():
+    assert stats.compare([122.57], [5.43], "higher").verdict == "worse"
+    assert stats.compare([122.57], [0], "higher").verdict == "worse"
+    assert stats.compare([122.57], [5.43, 30], "higher").verdict == "inconclusive"
+    assert stats.compare([0], [0.525]).verdict == "inconclusive"
+    assert stats.compare([0.01] * 5, [0] * 5, "higher").verdict == "inconclusive"
+
+
 def test_counts_that_are_zero_are_compared_too():
     assert stats.compare([0, 0, 0], [0, 0, 0]) == Comparison("same", 1, (1, 1))
     assert stats.compare([0, 0, 0], [9, 10, 11]).verdict == "worse"

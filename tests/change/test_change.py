@@ -2,10 +2,11 @@ import json
 import re
 from xml.etree import ElementTree
 
+import pandas as pd
 import pytest
 
 import rackbook
-from rackbook import Finding
+from rackbook import Finding, collectives
 from rackbook.change import Sides, answer, compare_runs, explain
 from support import ROOT, nccl_log, saturating, write_result
 
@@ -139,6 +140,59 @@ def test_a_large_loss_that_the_correction_leaves_open_is_called_probable():
     write_result("a/own", quiet | {"step": WILD})
     write_result("b/own", quiet | {"step": [6 * value for value in WILD]})
     assert changed()[1][0].code == "probably-worse"
+
+
+def write_curve(side, rates, **more):
+    rows = pd.DataFrame({"x": range(len(rates)), "value": rates})
+    rows = rows.assign(case="copy", metric="busbw_gb_s", unit="GB/s", better="higher")
+    write_result(f"{side}/own", rows, **more)
+
+
+BUSY = {"device": "cpu", "findings": [Finding("info", "noise-other-load", "Busy.")]}
+
+
+@pytest.mark.parametrize(
+    ("shares", "where", "worse"),
+    [
+        ([1, 1, 0.5, 0.5, 0.5], {"device": "cuda"}, [2, 3, 4]),
+        ([0.6] * 5, {"device": "cuda"}, []),
+        ([0.02, 1, 0.02, 0.02, 1], {"device": "cuda"}, []),
+        ([1, 1, 1, 1, 0.05], {"device": "cuda"}, [4]),
+        ([1, 1, 1, 1, 0], {"device": "cuda"}, [4]),
+        ([0.2] * 5, {"device": "cpu"}, []),
+        ([1, 0.05, 0.05, 0.05, 1], {"device": "cpu"}, [1, 2, 3]),
+        ([0.05] * 5, BUSY, []),
+        ([0.005] * 5, BUSY, [0, 1, 2, 3, 4]),
+    ],
+)
+def test_one_launch_shows_only_a_change_that_is_far_beyond_noise(shares, where, worse):
+    write_curve("a", [400.25] * 5, **where)
+    write_curve("b", [400.25 * share for share in shares], **where)
+    for before, after, verdict in [("a", "b", "worse"), ("b", "a", "better")]:
+        cases = compare_runs(Sides(before=before, after=after)).cases
+        decided = cases[cases["verdict"] != "inconclusive"]
+        assert sorted(decided["x"]) == worse
+        assert set(decided["verdict"]) <= {verdict}
+
+
+def test_ratios_that_come_from_rounding_are_ignored():
+    write_curve("a", [0.01, 0.01, 0.02, 0.02, 50.25], device="cuda")
+    write_curve("b", [0, 0, 0, 0.01, 50.31], device="cuda")
+    change, findings = changed()
+    assert list(change.cases.dropna(subset="ratio")["x"]) == [4]
+    assert [found.code for found in findings] == ["too-few-launches", "compared"]
+
+
+def test_the_real_fall_without_slingshot_is_a_regression(real_logs):
+    for side, name in (("a", "healthy"), ("b", "disabled_slow")):
+        rows = collectives.read_logs(real_logs / f"gh200_2nodes_slingshot_{name}.log")
+        write_result(f"{side}/own", collectives.metrics(rows), imported="From 1 log")
+    change, findings = changed()
+    assert codes(findings, "problem") == ["regression"]
+    largest = change.cases[change.cases["x"] == 128 << 20]
+    assert list(largest["verdict"]) == ["worse"] * 4
+    assert largest["ratio"].min() == pytest.approx(1 / 23, rel=0.02)
+    assert change.cases["ratio"].min() > 0
 
 
 def test_a_cause_of_noise_is_repeated_where_a_case_is_inconclusive():

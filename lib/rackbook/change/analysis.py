@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from rackbook.change.differences import Difference, differences
+from rackbook.change.large_changes import beyond_noise, noise_limits
 from rackbook.change.spec import Match, Sides
 from rackbook.prose import listing
 from rackbook.record.result import Result
@@ -17,14 +18,17 @@ from rackbook.record.tables import METRICS, case_name, per_launch, typed
 from rackbook.report import environment
 from rackbook.report.columns import metric_heading
 from rackbook.stats.comparison import TOLERANCE, compare_many
+from rackbook.stats.rounding import is_rounding, least_gain, resolution
 
 if TYPE_CHECKING:
     from rackbook.run import Run
 
 SIDES = ("before", "after")
 KEYS = ["notebook", "case", "x", "subject", "metric", "unit", "better"]
+_CURVE = [key for key in KEYS if key != "x"]
 ORDER = ["worse", "inconclusive", "same", "better"]
-_VALUES = ["before", "after", "ratio", "low", "high"]
+ROUNDED = "differs only by rounding"  # a note
+_VALUES = ["before", "after", "ratio", "low", "high", "least_gain", "noise_limit"]
 _COUNTS = ["launches_before", "launches_after", "launches_needed"]
 
 
@@ -53,6 +57,8 @@ class Change:
         """One row per case, the worst first. If a case has no verdict, `note` says why."""
         rows: list[dict[str, Any]] = []
         tested = []
+        limits = {name: noise_limits(before, after) for name, before, after in self.matches}
+        steps = self.launches.groupby(["notebook", "metric"])["value"].agg(resolution).to_dict()
         for key, own in self.launches.groupby(KEYS, sort=False, dropna=False):
             row = dict(zip(KEYS, key, strict=True))
             values: dict[str, list[float]] = {side: [] for side in own["side"]}
@@ -62,14 +68,20 @@ class Change:
             broken = [side for side, kept in values.items() if not all(map(math.isfinite, kept))]
             for side, kept in values.items():
                 row |= {side: _mean(kept), f"launches_{side}": len(kept)}
+            step = steps[row["notebook"], row["metric"]]
             if len(values) == 1:
                 row["note"] = f"only {next(iter(values))}"
             elif broken:
                 row["note"] = f"not a number {_where(broken)}"
             elif empty := [side for side, kept in values.items() if not kept]:
                 row["note"] = f"incomplete {_where(empty)}"
+            elif is_rounding(values["before"], values["after"], step, self.tolerance):
+                row["note"] = ROUNDED
             else:
-                tested.append((row, (values["before"], values["after"], row["better"])))
+                case = values["before"], values["after"], row["better"]
+                row["least_gain"] = least_gain(*case, step)
+                row["noise_limit"] = limits[row["notebook"]][row["better"]]
+                tested.append((row, case))
             rows.append(row)
         comparisons = compare_many((case for _, case in tested), tolerance=self.tolerance)
         for (row, _), found in zip(tested, comparisons, strict=True):
@@ -79,6 +91,11 @@ class Change:
         kinds = dict.fromkeys(_VALUES, "float64") | dict.fromkeys(_COUNTS, "Int64")
         kinds |= {"verdict": "string", "note": "string"}
         cases = pd.DataFrame(rows, columns=[*KEYS, *kinds]).astype(kinds)
+        is_large = beyond_noise(cases, _CURVE)
+        cases.loc[is_large, "verdict"] = "worse"
+        cases.loc[is_large & (cases["least_gain"] > 1), "verdict"] = "better"
+        cases.loc[is_large, "launches_needed"] = pd.NA
+        cases = cases.drop(columns=["least_gain", "noise_limit"])
         cases["name"] = pd.array(list(map(self.name_of, cases.itertuples())), "string")
         order = pd.DataFrame({"verdict": cases["verdict"].map(ORDER.index, na_action="ignore")})
         order["gain"] = cases["ratio"].where(cases["better"] == "higher", 1 / cases["ratio"])
@@ -91,15 +108,14 @@ class Change:
         Curves that changed come first. Each case's first metric comes before any second metric,
         which usually shows the same change.
         """
-        keys = [key for key in KEYS if key != "x"]
         compared = self.cases.dropna(subset=["x", "verdict"])
         is_unchanged = ~compared["verdict"].isin(["worse", "better"])
-        curves = compared.iloc[is_unchanged.argsort(kind="stable")].drop_duplicates(keys)
+        curves = compared.iloc[is_unchanged.argsort(kind="stable")].drop_duplicates(_CURVE)
         curves = curves.iloc[curves.groupby(["notebook", "case"]).cumcount().argsort(kind="stable")]
         rows = curves.assign(x=math.nan).itertuples()
         labels = [f"{self.name_of(row)}\n{metric_heading(row.metric, row.unit)}" for row in rows]
         points = self.launches.query("complete and x.notna()")
-        return curves[keys].assign(curve=labels).merge(points, on=keys)
+        return curves[_CURVE].assign(curve=labels).merge(points, on=_CURVE)
 
     @cached_property
     def differences(self) -> pd.DataFrame:

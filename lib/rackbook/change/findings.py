@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from rackbook.change.analysis import ORDER, SIDES, Change
+from rackbook.change.analysis import ORDER, ROUNDED, SIDES, Change
 from rackbook.inputs.units import format_number
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, Level, at_most
@@ -43,6 +43,9 @@ def answer(change: Change) -> str:
     total = count(worse + unclear + same + better, "case")
     if worse:
         sentence = f"Yes, performance is worse in {worse:,} of {total}"
+        ratio = _with(change, "worse")["ratio"].iloc[0]
+        if 0 < ratio < math.inf and (factor := max(ratio, 1 / ratio)) >= 2:
+            sentence += f", by a factor of {'up to ' * (worse > 1)}{factor:,.1f}"
     elif better:
         sentence = f"Yes, performance is better in {better:,} of {total}"
     elif unclear:
@@ -50,13 +53,19 @@ def answer(change: Change) -> str:
     elif same:
         sentence = f"No, the results agree within {change.tolerance:.0%} in {total}"
     else:
-        return "The runs have no complete case in common, so nothing could be compared."
+        return _nothing_compared(change)
     if unclear and (worse or better):
         sentence += f" ({unclear:,} inconclusive)"
     levels = {finding.level for finding in (*_run_problems(change), *_no_verdict(change))}
     if "problem" in levels or any(match.after.has_problem for match in change.matches):
         return f"{sentence}, and the second run has a problem that needs attention."
     return f"{sentence}."
+
+
+def _nothing_compared(change: Change) -> str:
+    if change.cases["note"].isin([ROUNDED]).any():
+        return "The values have too few digits to be compared."
+    return "The runs have no complete case in common, so nothing could be compared."
 
 
 def _with(change: Change, verdict: str) -> pd.DataFrame:
@@ -81,6 +90,8 @@ def _changed(change: Change) -> Iterator[Finding]:
         text += f" The largest change is in {_first_case(rows)}."
         if cases[1:]:
             text += f" Also {verdict}: {listing(cases[1:])}."
+        if (_fewest_launches(rows) < MIN_LAUNCHES).any():
+            text += " There are few launches, but noise does not cause changes of this size."
         if verdict == "worse":
             yield Finding("problem", "regression", text, cases)
         else:
@@ -188,7 +199,7 @@ def _one_side_only(change: Change) -> Iterator[Finding]:
 
 def _no_verdict(change: Change) -> Iterator[Finding]:
     """Cases that both runs have, but for which one run has no usable value."""
-    rows = change.cases[~change.cases["note"].fillna("only").str.startswith("only")]
+    rows = change.cases[~change.cases["note"].isin(["only before", "only after", ROUNDED])]
     for note, own in rows.groupby("note"):
         names = [f"{row.name} ({row.metric})" for row in own.itertuples()]
         text = f"No verdict for {listing(names, 4)}: the result is {note}."
@@ -202,10 +213,7 @@ def _no_verdict(change: Change) -> Iterator[Finding]:
 def _totals(change: Change) -> Iterator[Finding]:
     tally = change.cases["verdict"].value_counts()
     if tally.empty:
-        text = (
-            "Nothing was compared, because the runs have no complete case in common. Name two runs "
-            "of the same notebook, with the same cases."
-        )
+        text = f"{_nothing_compared(change)} Name two runs of one notebook, with the same cases."
         yield Finding("problem", "nothing-compared", text)
         return
     verdicts = listing(f"{tally[verdict]:,} {verdict}" for verdict in ORDER if verdict in tally)

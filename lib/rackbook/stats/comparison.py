@@ -10,9 +10,11 @@ from typing import Literal
 from scipy import special
 
 from rackbook.errors import UsageError
+from rackbook.stats.rounding import is_rounding, least_gain, resolution
 from rackbook.stats.variation import GOOD_LAUNCHES, MIN_LAUNCHES
 
 TOLERANCE = 0.05  # a smaller change counts as none
+BEYOND_NOISE = 10.0  # a change by a larger factor gets a verdict even from one launch
 
 _MIN_CASES_TO_POOL = 4
 _MAX_PRIOR_DF = 20  # cases share their launches, so they are not fully independent
@@ -37,7 +39,8 @@ def compare(
 ) -> Comparison:
     """Test whether a metric changed, with Welch's t-test on the logarithms of its values.
 
-    `before` and `after` hold one value per launch, and each needs at least three for a verdict.
+    `before` and `after` hold one value per launch. Each needs at least three for a verdict, unless
+    the two differ more than tenfold in every launch.
     `better` is "lower" or "higher". A relative change below `tolerance` counts as no change.
 
     The result has a `ratio` (after divided by before), its 95% `interval`, and a `verdict`:
@@ -45,13 +48,25 @@ def compare(
     - `better` or `worse`: the ratio is outside the tolerance, and statistically significant.
     - `inconclusive`: anything else. `launches_needed` then estimates how many would resolve it.
     """
-    return compare_many([(before, after, better)], tolerance=tolerance)[0]
+    before, after = _finite(before), _finite(after)
+    (found,) = compare_many([(before, after, better)], tolerance=tolerance)
+    step = resolution([*before, *after])
+    if is_rounding(before, after, step, tolerance):
+        return replace(found, verdict="inconclusive")
+    gain = least_gain(before, after, better, step)
+    if not 1 / BEYOND_NOISE <= gain <= BEYOND_NOISE:
+        return replace(found, verdict="better" if gain > 1 else "worse", launches_needed=None)
+    return found
+
+
+def _finite(values: Iterable[float]) -> list[float]:
+    return list(filter(math.isfinite, map(float, values)))
 
 
 def compare_many(
     cases: Iterable[tuple[Iterable[float], Iterable[float], str]], *, tolerance: float = TOLERANCE
 ) -> list[Comparison]:
-    """Run `compare` on many cases, with a 1% probability that any `better` or `worse` is false.
+    """Run the t-test on many cases, with a 1% probability that any `better` or `worse` is false.
 
     Holm's correction gives that rate. It costs most of the power, which pooling recovers.
     """
@@ -85,7 +100,7 @@ class _Change:
     def of(cls, before: Iterable[float], after: Iterable[float], better: str) -> "_Change":
         if better not in ("higher", "lower"):
             raise UsageError(f"`better` must be 'higher' or 'lower', not {better!r}.")
-        sides = [[v for v in map(float, side) if math.isfinite(v)] for side in (before, after)]
+        sides = [_finite(before), _finite(after)]
         launches = len(sides[0]), len(sides[1])
         if not all(launches):
             return cls(math.nan, math.inf, 1, launches, better, None)
