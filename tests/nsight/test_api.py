@@ -34,7 +34,7 @@ def test_events_have_a_row_per_kernel_and_read_only_the_files_of_the_chosen_rank
     profile = nsight.read(Job(ranks=3, steps=2, jitter=0).write(tmp_path / "c"))
     assert profile.events()["rank"].tolist() == [0] * 8 + [1] * 8 + [2] * 8
     opened, traces = [], formats.traces
-    monkeypatch.setattr(formats, "traces", lambda p, **k: opened.append(p) or traces(p, **k))
+    monkeypatch.setattr(formats, "traces", lambda path: opened.append(path) or traces(path))
     events = profile.events(2)
     assert list(map(str, opened)) == [profile.ranks["source"][2]]
     assert events[:2].drop(columns="name").to_numpy().tolist() == [

@@ -1,7 +1,6 @@
 """Every kernel of a job as a DataFrame. The analysis discards events, so this reads them again."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ def read_events(
     paths = [path for path, ranks in files.items() if set(ranks) != {None}]
     codes: dict[str, int] = {}
     parts = {}
-    for path, traces in formats.each(paths, partial(formats.traces, streams=True)):
+    for path, traces in formats.each(paths, formats.traces):
         if isinstance(traces, str) or len(traces) != len(files[path]):
             raise UsageError(f"{path} has changed since it was read. Read the captures again.")
         for rank, trace in zip(files[path], traces, strict=True):

@@ -16,15 +16,15 @@ _BYTES_PER_MS = 1e-6  # converts to GB/s, as in nsys's network_sum recipe
 
 def read(db: Database) -> dict[str, pd.DataFrame]:
     tables = {"gpu_metrics": _gpus(db), "nic_metrics": _nics(db)}
-    return {name: table for name, table in tables.items() if table is not None and len(table)}
+    return {name: table for name, table in tables.items() if len(table)}
 
 
-def _gpus(db: Database) -> pd.DataFrame | None:
+def _gpus(db: Database) -> pd.DataFrame:
     """Each GPU's sampled metrics, summed over equal intervals of time."""
     spans = db.rows(GPUS, "min(timestamp)", "max(timestamp)")
     first, last = next(spans, (None, None))
     if first is None:
-        return None
+        return pd.DataFrame()
     width, keys, parts = (last - first) // _SAMPLE_BINS + 1, ["type", "id", "stretch"], []
     wanted = ("typeId", "metricId", f"(timestamp - {first}) / {width}", "CAST(value AS INTEGER)")
     for chunk in db.chunks(GPUS, *wanted):

@@ -60,18 +60,16 @@ def is_export(path: Path) -> bool:
         return False
 
 
-def traces(path: Path, *, streams: bool = False) -> list[Trace]:
+def traces(path: Path) -> list[Trace]:
     if not path.stat().st_size:
         raise UnreadableError("it is empty")
     if is_export(path):
-        return nsys.read(path, str(path), streams=streams)
+        return nsys.read(path, str(path))
     if path.suffix in _REPORTS:
         with tempfile.TemporaryDirectory(prefix="rackbook-") as folder:
-            return nsys.read(
-                _export(path, Path(folder, "export.sqlite")), str(path), streams=streams
-            )
+            return nsys.read(_export(path, Path(folder, "export.sqlite")), str(path))
     with _parsing:
-        return kineto.read(path, str(path), streams=streams)
+        return kineto.read(path, str(path))
 
 
 def _export(report: Path, target: Path) -> Path:

@@ -47,7 +47,7 @@ _ITEM_BYTES = {
 }
 
 
-def read(path: Path, source: str, *, streams: bool = False) -> list[Trace]:
+def read(path: Path, source: str) -> list[Trace]:
     document = _load(path)
     kinds: dict[str, list[Event]] = defaultdict(list)
     for event in document.pop("traceEvents"):
@@ -86,7 +86,7 @@ def read(path: Path, source: str, *, streams: bool = False) -> list[Trace]:
             str,
             launched=[event["start"] for event in launch],
             device=[_device(event) if on_gpu else -1 for event in kernels],
-            **({"stream": list(map(_stream, kernels))} if streams else {}),
+            stream=list(map(_stream, kernels)),
         ),
         copies=_events(
             kinds["copy"],

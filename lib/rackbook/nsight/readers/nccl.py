@@ -51,11 +51,8 @@ class Calls:
             found = (each for own in threads.values() for each in own)
             return [each for each in found if pattern.fullmatch(each.name)]
 
-        self._threads, self._calls = threads, named(_CALL)
+        self._threads, self.calls = threads, named(_CALL)
         self._created, self._derived, self._ended = map(named, (_CREATED, _DERIVED, _ENDED))
-
-    def __len__(self) -> int:
-        return len(self._calls)
 
     def rank_hints(self) -> dict[str, int]:
         """The process's rank in its largest communicator."""
@@ -79,7 +76,7 @@ class Calls:
         begun = [*self._created, *self._derived]
         all_ended = len(self._ended) >= max(1, len(begun))
         all_made = not self._derived and all(event.size for event in self._created)
-        first = min([*begun, *self._calls], key=lambda each: each.start, default=None)
+        first = min([*begun, *self.calls], key=lambda each: each.start, default=None)
         all_seen = all_ended or (all_made and first in self._created)
         alike = len({(event.size, event.payload.get(_RANK)) for event in sized}) == 1
         by_id = {event.payload.get(_ID): event.size for event in sized}

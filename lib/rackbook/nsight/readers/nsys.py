@@ -39,7 +39,8 @@ def _opened(path: Path) -> Iterator[Database]:
         if "StringIds" not in db.tables:
             raise UnreadableError("it is a database, but not an export of Nsight Systems")
         held = (KERNELS, GRAPHS, COPIES, FILLS, API, counters.GPUS, counters.NICS)
-        if all(db.value(table, "min(rowid)") is None for table in held) and not nvtx.any_in(db):
+        is_empty = all(db.value(table, "min(rowid)") is None for table in held)
+        if is_empty and db.value(nvtx.TABLE, "start", nvtx.IS_RANGE) is None:
             raise UnreadableError("it has no CUDA or NVTX events. Capture with `-t cuda,nvtx`")
         yield db
 
@@ -58,11 +59,11 @@ def kernel_times(path: Path) -> Tally:
         return Tally(db.string, packed, duration)
 
 
-def read(path: Path, source: str, *, streams: bool = False) -> list[Trace]:
-    """One trace per process and GPU. `streams` adds the kernels' streams, at some cost."""
+def read(path: Path, source: str) -> list[Trace]:
+    """One trace per process and GPU."""
     with _opened(path) as db:
         kinds = {
-            "kernels": _on_gpu(db, KERNELS, _name_column(db), streams=streams),
+            "kernels": _on_gpu(db, KERNELS, _name_column(db)),
             "graphs": _on_gpu(db, GRAPHS, "graphId"),
             "copies": _copies(db),
             "api": _api(db),
@@ -82,16 +83,12 @@ def read(path: Path, source: str, *, streams: bool = False) -> list[Trace]:
             ),
             sampled=counters.read(db),
         )
-    pids = {kind: pd.unique(events.column("pid")).tolist() for kind, events in kinds.items()}
-    everyone = sorted(set().union(*pids.values()))
-
-    def size(pid: int) -> int:
-        return sum(int((events.column("pid") == pid).sum()) for events in kinds.values())
-
-    working = _gpu_processes(kinds, {pid for pid in callers if callers[pid]})
-    ranks = working or [max(everyone, key=size, default=0)]
+    counted = (pd.Series(events.column("pid")).value_counts() for events in kinds.values())
+    sizes = pd.concat(counted).groupby(level=0).sum().to_dict()  # each process's number of events
+    working = _gpu_processes(kinds, {pid for pid in callers if callers[pid].calls})
+    ranks = working or [max(sizes, key=sizes.get, default=0)]
     traces: list[Trace] = []
-    for pid in dict.fromkeys([*ranks, *everyone]):
+    for pid in dict.fromkeys([*ranks, *sizes]):
         own = {kind: events[events.column("pid") == pid] for kind, events in kinds.items()}
         for kind in ("kernels", "graphs"):
             own[kind] = _with_launches(own[kind], own["api"])
@@ -102,14 +99,14 @@ def read(path: Path, source: str, *, streams: bool = False) -> list[Trace]:
         rank_hints = calls.rank_hints() | {
             name: told[name] for name in RANK_VARIABLES if name in told
         }
-        sizes = (told[name] for name in SIZE_VARIABLES if name in told)
+        worlds = (told[name] for name in SIZE_VARIABLES if name in told)
         traces += by_gpu(
             replace(
                 shared,
                 **own,  # type: ignore[arg-type]
                 pid=pid,
                 rank_hints=rank_hints,
-                world_size=next(sizes, calls.world_size()),
+                world_size=next(worlds, calls.world_size()),
                 is_rank=pid in ranks,
                 calls=calls.joined(own["kernels"]),
             )
@@ -129,14 +126,12 @@ def _gpu_processes(kinds: dict[str, Events], calling: set[int]) -> list[int]:
     return sorted(calling.union(work.index[work >= least].tolist()))
 
 
-def _on_gpu(db: Database, table: str, name: str, *, streams: bool = False) -> Events:
-    start, end, ids, process, device, correlation = db.columns(
-        table, "start", "end", name, nvtx.pid("globalPid"), "deviceId", "correlationId"
+def _on_gpu(db: Database, table: str, name: str) -> Events:
+    start, end, ids, process, device, stream, correlation = db.columns(
+        table, "start", "end", name, nvtx.pid("globalPid"), "deviceId", "streamId", "correlationId"
     )
     label = db.string if table == KERNELS else "graph {}".format
-    more = {"pid": process, "device": device, "correlation": correlation}
-    if streams:
-        (more["stream"],) = db.columns(table, "streamId")
+    more = {"pid": process, "device": device, "stream": stream, "correlation": correlation}
     return Events.labelled(start, end, ids, label, **more)
 
 
@@ -172,9 +167,7 @@ def _with_launches(work: Events, api: Events) -> Events:
         launched = np.where(found, api.start[call], launched)
         thread = np.where(found, api.column("thread")[call], thread)
     more = {"device": work.column("device"), "launched": launched, "thread": thread}
-    if "stream" in work.more:
-        more["stream"] = work.more["stream"]
-    return replace(work, more=more)
+    return replace(work, more=more | {"stream": work.column("stream")})
 
 
 def _rank_variables(db: Database) -> dict[str, int]:

@@ -30,10 +30,6 @@ def pids(threads: Ints) -> Ints:
     return (threads >> 24) & 0xFFFFFF
 
 
-def any_in(db: Database) -> bool:
-    return db.value(TABLE, "start", IS_RANGE) is not None
-
-
 def ranges(db: Database) -> Events:
     """All ranges, named `domain:text` or just `text`. An open range ends with the capture."""
     start, end, thread, domain, text_id = db.columns(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,6 @@ def calls_table(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-_NO_CALLS = calls_table([])
-
-
 @dataclass(frozen=True)
 class Events:
     """Named intervals. `name` indexes `names`, and `more` holds any further columns."""
@@ -73,8 +71,7 @@ class Events:
     ) -> "Events":
         """Events whose names are looked up once for each id."""
         codes, distinct = pd.factorize(ids)
-        names: dict[str, int] = {}
-        merged = ints(names.setdefault(label(each), len(names)) for each in distinct.tolist())
+        merged, names = pd.factorize(np.array(list(map(label, distinct.tolist())), object))
         return cls(start, end, merged[codes], list(names), more)
 
     def __len__(self) -> int:
@@ -124,7 +121,7 @@ class Trace:
     copies: Events = field(default_factory=Events)  # with `device` and `bytes`
     api: Events = field(default_factory=Events)
     ranges: Events = field(default_factory=Events)
-    calls: pd.DataFrame = field(default_factory=lambda: _NO_CALLS)
+    calls: pd.DataFrame = field(default_factory=lambda: calls_table([]))
     # The counters sampled on its node: `gpu_metrics` and `nic_metrics`.
     sampled: dict[str, pd.DataFrame] = field(default_factory=dict)
 
@@ -139,12 +136,8 @@ def by_gpu(trace: Trace) -> Iterator[Trace]:
         yield replace(trace, device=name)
         return
     for place, device in enumerate(devices):
-
-        def own(column: Ints, place: int = place) -> Mask:
-            return (
-                np.isin(column, devices[1:], invert=True) if not place else column == devices[place]
-            )
-
+        # The first rank also gets the work of the GPUs that are hardly used.
+        own = partial(np.isin, test_elements=[device] if place else devices[1:], invert=not place)
         yield replace(
             trace,
             device=trace.gpus.get(device, trace.device),

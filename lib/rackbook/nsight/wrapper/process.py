@@ -13,8 +13,6 @@ from pathlib import Path
 from rackbook.nsight.wrapper import shim
 
 _POLL_S = 0.05
-
-
 _REPORT_TIMEOUT_S = 1800  # for nsys to write its report after the job has ended
 
 
