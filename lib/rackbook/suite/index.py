@@ -27,6 +27,7 @@ class _Overview:
     findings: list[Finding] = field(default_factory=list)
     plots: list[Any] = field(default_factory=list)
     comparisons: list[dict[str, Any]] = field(default_factory=list)
+    rankings: list[Any] = field(default_factory=list)
 
 
 def write_index(
@@ -49,6 +50,7 @@ def write_index(
         overview = _Overview(list(judge(results)) if ended == results and not waiting else [])
         _add_nodes(overview, ended)
         _add_sweeps(overview, ended)
+        _add_rankings(overview, run, results)
         _add_interleaved(overview, ended)
         page = templates.get_template("index.html").render(
             title=f"rackbook run {run.path.resolve().name}",
@@ -107,6 +109,14 @@ def _add_sweeps(overview: _Overview, results: Sequence[Result]) -> None:
         from rackbook.report.sweep_plots import sweep_plots
 
         overview.plots += _images(lambda points=points: sweep_plots(points))
+
+
+def _add_rankings(overview: _Overview, run: RunFolder, results: Sequence[Result]) -> None:
+    if any(result.point and result.has_metrics for result in results):
+        from rackbook.suite.recommendation import sections
+
+        overview.rankings, findings = sections(run, results)
+        overview.findings += findings
 
 
 def _add_interleaved(overview: _Overview, results: Sequence[Result]) -> None:

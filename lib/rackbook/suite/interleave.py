@@ -16,10 +16,17 @@ from rackbook.suite.points import Point
 
 
 def take_turns(
-    run: RunFolder, points: Sequence[Point], interrupts: Interrupts, index: Callable[[], object]
+    run: RunFolder,
+    points: Sequence[Point],
+    interrupts: Interrupts,
+    index: Callable[[], object],
+    mark: dict[str, str] | None = None,
 ) -> Iterator[Result]:
-    """Run one notebook's points, and give their merged results. One that fails drops out."""
-    mark = {"interleaved": now()}
+    """Run one notebook's points, and give their merged results. One that fails drops out.
+
+    `mark` is added to the environment of each result, to show that the results belong together.
+    """
+    mark = mark or {"interleaved": now()}
     merged = {point.name: begin(point, run.notebook(point.name)) for point in points}
     parts: dict[str, list[Result]] = {point.name: [] for point in points}
     for point, launch in _turns(points):

@@ -89,10 +89,11 @@ class Plan:
                     )
 
     def results(self, point: Point) -> list[Result]:
-        """A point's result, if it has started, or under --each-node those of its nodes."""
+        """A point's result, if it has started, with those of its nodes or of its confirmation."""
         own = self.run.notebook(point.name)
         nodes = self.run.notebooks(f"{point.name}-node=*") if self.each_node else []
-        return load_all([own, *nodes])
+        confirmations = self.run.notebooks(f"{point.name}-confirmation-*") if point.swept else []
+        return load_all([own, *nodes, *confirmations])
 
     def points_of(self, job: BatchJob) -> list[Point]:
         return [point for point in self.points if point.name in job.points]

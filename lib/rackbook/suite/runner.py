@@ -86,3 +86,7 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
                 say(f"rackbook: {error}")
             if interrupts.cause:
                 break
+        if any(point.swept for point in points) and "node" not in points[0].swept:
+            from rackbook.suite.confirmation import confirm_winners
+
+            confirm_winners(plan, points, interrupts, show)
