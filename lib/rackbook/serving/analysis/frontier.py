@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rackbook.errors import UsageError
+from rackbook.serving.analysis.points import users
 
 SPEED = "tokens_per_s_per_user"
 KNEE_SHARE = 0.9  # of the peak
@@ -33,10 +34,7 @@ def frontier(points: pd.DataFrame, by: str) -> pd.DataFrame:
 
 def load_values(points: pd.DataFrame) -> pd.Series:
     """One deployment's loads as numbers: rates, or users, or else the requests in flight."""
-    if points["rate"].notna().all():
-        return points["rate"]
-    users = points["concurrency"].astype("float64").where(points["rate"].isna())
-    return users.fillna(points["in_flight"])
+    return points["rate"] if points["rate"].notna().all() else users(points)
 
 
 def knee(points: pd.DataFrame) -> pd.Series | None:

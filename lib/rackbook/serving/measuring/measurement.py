@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -18,6 +19,7 @@ from rackbook.serving.analysis import points
 from rackbook.serving.analysis.points import TEMPLATE_TOKENS, Measurement
 from rackbook.serving.measuring import small_model
 from rackbook.serving.measuring.sweeper import Sweeper
+from rackbook.serving.prompt_file import plain_copy
 from rackbook.serving.readers.results import import_results
 from rackbook.serving.spec import Sweep
 from rackbook.serving.worker.endpoint import Endpoint, locate
@@ -55,7 +57,8 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
             if not endpoints:
                 endpoints = [_start_small_model(sweep, job, run, progress, stack)]
                 gpus = {endpoints[0].name: 1} if run.environment["device"] == "cuda" else {}
-            sweeper.run(endpoints, progress)
+            prompts = sweep.prompts and stack.enter_context(plain_copy(Path(sweep.prompts)))
+            sweeper.run(endpoints, progress, prompts)
         if not sweeper.points and earlier.empty:
             run.raise_if_failed()
         if job.launcher == "slurm":

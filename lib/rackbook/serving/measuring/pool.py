@@ -29,10 +29,7 @@ class Clients:
         self._workers = [processes.spawn(command, os.environ) for _ in range(number)]
         self._lines = processes.lines(self._workers)
 
-    def __enter__(self) -> "Clients":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         processes.stop(self._workers)
 
     def prepare(self, prompts: Prompts) -> None:

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from itertools import combinations, count
-from typing import NamedTuple
 
 from rackbook.errors import Error
 from rackbook.prose import listing, suggest
@@ -21,14 +20,13 @@ _CLOSE_S = 0.1  # time for a server to close the connection after a stream
 _TRIES = 3  # for transient errors, such as HTTP 503
 
 
-class Checked(NamedTuple):
-    endpoint: Endpoint  # with its model, and the fields that it refuses
-    latency_s: float  # of one request, or 0 if none succeeded
-    findings: list[Finding]
+def check(
+    endpoint: Endpoint, clients: Clients, prompts: Prompts, key_variable: str
+) -> tuple[Endpoint, float, list[Finding]]:
+    """Return the endpoint as its server accepts it, one request's seconds or 0, and the findings.
 
-
-def check(endpoint: Endpoint, clients: Clients, prompts: Prompts, key_variable: str) -> Checked:
-    """Raise an error if no sweep could work. Transient failures are left for the sweep to count."""
+    Raises an error if no sweep could work. Transient failures are left for the sweep to count.
+    """
     answer = clients.models(replace(endpoint, keep_alive=False))
     listed = answer.get("models", [])
     # A gateway may block or lack /models, and still serve the model that the user named.
@@ -65,7 +63,7 @@ def check(endpoint: Endpoint, clients: Clients, prompts: Prompts, key_variable: 
         if "ignore_eos" in refused:
             text += " Responses may end early. The workload table shows their actual length."
         findings.append(Finding("info", "fields-refused", text, [endpoint.name]))
-    return Checked(accepted, row.get("latency_ms", 0) / 1e3, findings)
+    return accepted, row.get("latency_ms", 0) / 1e3, findings
 
 
 def _negotiate(endpoint: Endpoint, clients: Clients, prompts: Prompts) -> tuple[Endpoint, Row]:

@@ -3,9 +3,8 @@
 import math
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
@@ -14,7 +13,6 @@ from rackbook.launch.rank import hardware
 from rackbook.notebook.progress import Progress
 from rackbook.record.findings import Finding
 from rackbook.record.secrets import Secrets
-from rackbook.serving import prompt_file
 from rackbook.serving.analysis import points
 from rackbook.serving.measuring import preflight
 from rackbook.serving.measuring.pool import Clients, Row
@@ -45,19 +43,14 @@ class Sweeper:
     def requests(self) -> pd.DataFrame:
         return pd.concat(self._requests, ignore_index=True)
 
-    def run(self, endpoints: Sequence[Endpoint], progress: Progress) -> None:
-        path = self._sweep.prompts
-        with prompt_file.plain_copy(Path(path)) if path else nullcontext() as self._prompt_file:
-            self._run_launches(endpoints, progress)
-
-    def _run_launches(self, endpoints: Sequence[Endpoint], progress: Progress) -> None:
+    def run(self, endpoints: Sequence[Endpoint], progress: Progress, file: str | None) -> None:
         """Deployments take turns within each launch, so that drift affects them equally."""
-        sweep, job = self._sweep, self._job
+        sweep, job, self._prompt_file = self._sweep, self._job, file
         if sweep.tokenizer:
             self._tokenizer = load_tokenizer(sweep.tokenizer)
         loads = {endpoint.name: sweep.loads() for endpoint in endpoints}
         for launch in range(job.launches):
-            with Clients(self._processes(), job.timeout) as clients:
+            with closing(Clients(self._processes(), job.timeout)) as clients:
                 clients.prepare(self._prompts())
                 if not launch:
                     endpoints = [self._check(endpoint, clients) for endpoint in endpoints]

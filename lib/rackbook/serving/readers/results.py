@@ -15,6 +15,7 @@ from rackbook.record import earlier
 from rackbook.record.findings import Finding
 from rackbook.record.result import Result, load
 from rackbook.serving.analysis import points
+from rackbook.serving.analysis.frontier import load_values
 from rackbook.serving.readers import deployment_names, formats
 from rackbook.serving.readers.formats import Point
 from rackbook.serving.spec import Sweep
@@ -116,16 +117,11 @@ def _deployments(read: dict[Path, list[Point]]) -> list[pd.DataFrame]:
                 {"complete": True} | point | about
             )
     names = deployment_names.shortest_names([key[0] for key in groups if isinstance(key[0], tuple)])
-    tables = [points.table(rows) for rows in groups.values()]
-    return [
-        _in_order(table).assign(deployment=name, place=table["tool"])
-        for table, name in zip(tables, names, strict=True)
+    tables = [
+        points.table(rows).assign(deployment=name, place=rows[0]["tool"])
+        for rows, name in zip(groups.values(), names, strict=True)
     ]
-
-
-def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
-    by = next((name for name in ("rate", "concurrency") if rows[name].notna().all()), "in_flight")
-    return rows.sort_values(by, kind="stable")
+    return [table.loc[load_values(table).sort_values(kind="stable").index] for table in tables]
 
 
 def _with_unique_names(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
@@ -138,7 +134,7 @@ def _with_unique_names(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame
         name = f"{name} ({place})" if uses[name] > 1 else name
         given[name] += 1
         parts.append(group.assign(deployment=f"{name} {given[name]}" if given[name] > 1 else name))
-    return pd.concat(parts) if parts else rows
+    return pd.concat(parts)
 
 
 def _skipped_files(read: dict[Path, list[Point]], damaged: dict[Path, str]) -> Iterator[Finding]:

@@ -48,20 +48,18 @@ class Client:
     async def models(self) -> Row:
         """Return the server's model names or an error, and whether a connection was reused."""
         before = self._connections
-        return await self._models() | {"reused": self._connections == before}
-
-    async def _models(self) -> Row:
         url = self.endpoint.url("/models")
         timeout = aiohttp.ClientTimeout(min(self._timeout, 3 * _CONNECT_S), connect=_CONNECT_S)
         try:
             async with self.session.get(url, allow_redirects=False, timeout=timeout) as response:
                 await _raise_for_status(response)
                 listed = orjson.loads(await _read(response))["data"]
-                return {"models": [str(model["id"]) for model in listed]}
+                answer: Row = {"models": [str(model["id"]) for model in listed]}
         except (StreamError, aiohttp.ClientError, OSError) as error:
-            return self._failure(error)
+            answer = self._failure(error)
         except (ValueError, LookupError, TypeError, AttributeError):
-            return {"models": []}
+            answer = {"models": []}
+        return answer | {"reused": self._connections == before}
 
     async def send(self, prompt: Prompt, due: float | None = None) -> Row:
         """Time one request from when it was `due`, so that a late start does not hide queueing."""
