@@ -32,6 +32,13 @@ def rail_gbit_s(environment: dict[str, Any]) -> float | None:
     return statistics.median_high(rates) or None
 
 
+def node_gbit_s(environment: dict[str, Any]) -> float | None:
+    """What the ranks of the slowest node can send to other nodes together, if that is known."""
+    nodes, on_gpus = environment["nodes"], environment["device"] == "cuda"
+    ranks = len(environment["ranks"]) // len(nodes)
+    return min(_network(node, ranks, on_gpus) for node in nodes) or None
+
+
 def _nvlink(node: dict[str, Any], ranks: int) -> float:
     """A ring can use all of a GPU's links only where they all lead to other ranks."""
     bridged = any(re.search("PCIe|NVL|RTX", gpu["name"], re.I) for gpu in node["gpus"])
