@@ -7,8 +7,8 @@ import nbformat
 import pandas as pd
 
 from rackbook.node_pairs.analysis import Verdicts
-from rackbook.node_pairs.diagnosis import Sample
-from rackbook.node_pairs.schedule import Schedule
+from rackbook.node_pairs.diagnosis import Sample, shared_domain
+from rackbook.node_pairs.schedule import Schedule, fabrics
 
 TESTS = Path(__file__).resolve().parent
 
@@ -17,23 +17,33 @@ def names(count):
     return [f"node{number}" for number in range(1, count + 1)]
 
 
-def simulate(count, share=lambda *_: 1, *, mode="all", rails=1, noise=0.01, seed=0):
-    """Survey `count` nodes. A link reaches `share(a, b, rail, alone)` of 50 GB/s. 0 is a hang."""
+def simulate(count, share=lambda *_: 1, *, mode="all", rails=1, noise=0.01, seed=0, rack=0):
+    """Survey `count` nodes. A link reaches `share(a, b, rail, alone)` of 50 GB/s. 0 is a hang.
+
+    If `rack` is given, so many nodes share an NVLink domain, whose links reach 700 GB/s.
+    """
     draw, rows = random.Random(seed), []
+    domains = {it: f"node{at - at % rack + 1}" for at, it in enumerate(names(count)) if rack}
 
     def measure(pairs, alone):
         assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
         number, samples = rows[-1]["round"] + 1 if rows else 1, []
         for a, b in pairs:
+            domain = shared_domain((a, b), domains)
             for rail in range(rails):
-                rate = 50 * share(a, b, rail, alone) * max(0.01, draw.gauss(1, noise)) or None
+                rate = (700 if domain else 50) * share(a, b, rail, alone) * max(
+                    0.01, draw.gauss(1, noise)
+                ) or None
                 samples.append(Sample((a, b), rail, rate, alone))
                 row = {"round": number, "alone": alone, "node_a": a, "node_b": b, "rail": rail}
                 rates = dict.fromkeys(["busbw_gb_s", "a_to_b_gb_s", "b_to_a_gb_s"], rate)
-                rows.append(row | rates | {"error": None if rate else "it hung"})
+                rows.append(
+                    row | rates | {"error": None if rate else "it hung", "nvlink_domain": domain}
+                )
         return samples
 
-    Schedule(names(count), 0.1, seed).follow(mode, measure)
+    for can_pair in fabrics(domains):
+        Schedule(names(count), 0.1, seed, can_pair).follow(mode, measure)
     return Verdicts(pd.DataFrame(rows), 0.1, "simulated nodes, not real hardware")
 
 

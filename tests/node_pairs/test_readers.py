@@ -7,7 +7,7 @@ import pytest
 import rackbook
 from rackbook.collectives import read_runs
 from rackbook.errors import UsageError
-from rackbook.node_pairs import Survey, answer, explain, from_logs, metrics, pair_table
+from rackbook.node_pairs import Survey, answer, explain, from_logs, link_table, metrics, pair_table
 from support import nccl_log
 
 HOSTS = ["gpu-1", "gpu-2", "gpu-3", "gpu-10", "gpu-11"]
@@ -41,6 +41,36 @@ def test_the_real_17_nodes(real_logs, tmp_path, cli):
     assert {f.code for f in result.findings if f.level == "problem"} == {"slow-pair", "failed-pair"}
     assert all(value in result.answer for value in ("13 of 136", "5.28 GB/s", "13.5 GB/s"))
     assert (tmp_path / "o/node_pairs/exclude.txt").read_text() == ""
+    leads = {it.subjects[0]: it.text for it in result.findings if it.code == "lead"}
+    assert leads.keys() == {"0000:9d:00", "node008"}
+    assert re.findall(r"\b\d+ ", leads["0000:9d:00"]) == ["8 ", "23 ", "123 "]
+    (errors,) = (it for it in result.findings if it.code == "failed-pair" and "node016" in it.text)
+    assert sorted(errors.subjects) == ["node005", "node007", "node016"]
+    assert "node016 reported" in errors.text
+    assert pairs.query("verdict == 'slow'")["largest_gb_s"].between(0.75, 1).all()
+    assert "16 GiB" in result.answer
+    assert result.tables["sizes"]["bytes"].nunique() == 10
+
+
+def collapsing(a, b, falls, collective="sendrecv"):
+    rates = dict.fromkeys((1 << power for power in range(14, 35)), 20)
+    text = nccl_log(rates | {1 << 34: 2 if falls else 20}, collective, ranks=2, nodes=2)
+    return text.replace("7host0", a).replace("7host1", b)
+
+
+def test_a_collapse_that_the_average_hides_is_a_fault(tmp_path):
+    verdicts, found = judge(tmp_path, lambda a, b: collapsing(a, b, "gpu-3" in (a, b)))
+    assert pair_table(verdicts)["share"].min() > verdicts.threshold
+    assert verdicts.excluded == ["gpu-3"]
+    for text in (found["slow-node"].text, answer(verdicts), answer(link_table(verdicts))):
+        assert ("16 GiB" in text, "2.00 GB/s" in text) == (True, True)
+
+
+def test_a_collapse_of_all_pairs_or_in_another_collective_is_reported(tmp_path):
+    _, found = judge(tmp_path, lambda a, b: collapsing(a, b, True))
+    assert found["all-collapse"].level == "problem"
+    _, found = judge(tmp_path, lambda a, b: log(a, b) + collapsing(a, b, a == "gpu-10", "alltoall"))
+    assert found["slow-elsewhere"].subjects == ["gpu-10", "gpu-11"]
 
 
 def test_names_come_from_the_logs_and_not_from_the_files(tmp_path):

@@ -5,7 +5,7 @@ A link is one rail between two nodes. It is bad if it is slow or has failed.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_low
 from typing import Literal, NamedTuple
@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     spread: float = 0  # between its own iterations, as a fraction of the rate
     trial: int = 0  # its launch, or its log
     corrupt: bool = False  # wrong data arrived
+    collapsed: bool = False  # slow at the largest size, even if `rate`, an average, is normal
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Suspect:
     nodes: tuple[str, ...]  # the node, the pair, or the group behind a boundary. Empty for a rail.
     pairs: list[Pair]  # the bad links that it explains
     confirmed: bool  # by a retest
+    nvlink: bool  # its links are inside NVLink domains, and not on the network
+
+
+def shared_domain(pair: Pair, domains: Mapping[str, str]) -> str | None:
+    """The NVLink domain that both nodes are in, if there is one."""
+    first, second = map(domains.get, pair)
+    return first if first == second else None
 
 
 def healthy_rate(rates: Iterable[float], tolerance: float, noise: float = 0) -> tuple[float, float]:
@@ -63,12 +71,17 @@ def healthy_rate(rates: Iterable[float], tolerance: float, noise: float = 0) -> 
 class Rail:
     """The links of one rail. Each link has one rate, which is 0 if the link failed."""
 
-    def __init__(self, index: int, samples: Sequence[Sample], tolerance: float) -> None:
-        self.index = index
+    def __init__(
+        self, index: int, samples: Sequence[Sample], tolerance: float, nvlink: bool
+    ) -> None:
+        self.index, self.nvlink = index, nvlink
         by_pair = defaultdict(list)
         for sample in samples:
             by_pair[sample.pair].append(sample)
         self.rates = {pair: _link_rate(own) for pair, own in by_pair.items()}
+        self._collapsed = {
+            pair for pair, own in by_pair.items() if median(it.collapsed for it in own) >= 0.5
+        }
         self.alone = {sample.pair for sample in samples if sample.alone}
         self.nodes = list(dict.fromkeys(node for pair in self.rates for node in pair))
         # One unusually fast sample must not raise the healthy rate, so use each link's lowest.
@@ -87,8 +100,12 @@ class Rail:
 
     def _judge(self) -> None:
         floor = self.healthy * self.threshold
-        self.bad = {pair: None for pair, rate in self.rates.items() if not rate >= floor}
-        self.group = _connected_groups(pair for pair in self.rates if pair not in self.bad)
+        self.bad = dict.fromkeys(
+            pair
+            for pair, rate in self.rates.items()
+            if not rate >= floor or pair in self._collapsed
+        )
+        self.group = connected_groups(pair for pair in self.rates if pair not in self.bad)
 
     def has_good_link(self, node: str) -> bool:
         """Whether the node was fast with at least one partner."""
@@ -108,7 +125,7 @@ class Rail:
         self, kind: Literal["boundary", "rail", "pair"], nodes: Iterable[str], pairs: list[Pair]
     ) -> Suspect:
         confirmed = len(self.alone.intersection(pairs)) >= min(_BOUNDARY_LINKS, len(pairs))
-        return Suspect(kind, self.index, tuple(nodes), pairs, confirmed)
+        return Suspect(kind, self.index, tuple(nodes), pairs, confirmed, self.nvlink)
 
     def _separated_groups(self) -> set[str]:
         """The groups of nodes that are fast internally, but slow to the largest group."""
@@ -147,7 +164,7 @@ class Rail:
                 and (with_all or by_chance <= _FALSE_POSITIVES)
             ):
                 own = [pair for pair in links[node] if pair in self.bad]
-                yield Suspect("node", self.index, (node,), own, bool(retested))
+                yield Suspect("node", self.index, (node,), own, bool(retested), self.nvlink)
 
     def _bad_share(self, pairs: Sequence[Pair]) -> float:
         return sum(pair in self.bad for pair in pairs) / max(1, len(pairs))
@@ -161,7 +178,7 @@ def _link_rate(samples: list[Sample]) -> float:
     return 0 if any(sample.corrupt for sample in samples) else median_low(best.values())
 
 
-def _connected_groups(good: Iterable[Pair]) -> dict[str, str]:
+def connected_groups(good: Iterable[Pair]) -> dict[str, str]:
     """Find the groups of nodes that good links connect. Map each node to its group's first."""
     partners = defaultdict(list)
     for a, b in good:
@@ -177,12 +194,12 @@ def _connected_groups(good: Iterable[Pair]) -> dict[str, str]:
     return group
 
 
-def rails_of(samples: Iterable[Sample], tolerance: float) -> list[Rail]:
-    """Judge the links of each rail, and compare the rails with each other."""
+def rails_of(samples: Iterable[Sample], tolerance: float, nvlink: bool = False) -> list[Rail]:
+    """Judge the links of each rail of one fabric, and compare the rails with each other."""
     by_rail = defaultdict(list)
     for sample in samples:
         by_rail[sample.rail].append(sample)
-    rails = [Rail(index, by_rail[index], tolerance) for index in sorted(by_rail)]
+    rails = [Rail(index, by_rail[index], tolerance, nvlink) for index in sorted(by_rail)]
     if references := [rail.healthy for rail in rails if rail.healthy > 0]:
         for rail in rails:
             rail.compare_with(healthy_rate(references, 1 - _SLOW_RAIL)[0])

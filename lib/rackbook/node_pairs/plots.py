@@ -66,17 +66,21 @@ def plot_map(verdicts: Verdicts | pd.DataFrame, *, ax: Axes | None = None) -> Ax
 def _draw_heatmap(axes: Axes, cells: pd.DataFrame, size: int) -> None:
     grid = np.full((size, size), np.nan)
     grid[cells["row"], cells["column"]] = cells["gb_s"].fillna(cells["busbw_gb_s"])
-    healthy = (cells["busbw_gb_s"] / cells["share"]).dropna()
+    healthy = cells["busbw_gb_s"] / cells["share"]
+    shades, top, label = grid.copy(), healthy.median(), "bandwidth (GB/s)"
+    if "nvlink" in cells and cells["nvlink"].nunique() > 1:  # or the network would look faulty
+        shades[cells["row"], cells["column"]] /= healthy / 100
+        top, label = 100, "% of healthy (NVLink or network)"
     sns.heatmap(
-        grid,
+        shades,
         ax=axes,
         cmap=_SHADES,
         vmin=0,
-        vmax=healthy.median() if len(healthy) else 1,
+        vmax=top if top > 0 else 1,
         annot=size <= _MAX_ANNOTATED_NODES and np.vectorize(format_number)(grid),
         fmt="",
         linewidths=0.5,
-        cbar_kws={"label": "bandwidth (GB/s)", "extend": "max", "pad": 0.01, "fraction": 0.04},
+        cbar_kws={"label": label, "extend": "max", "pad": 0.01, "fraction": 0.04},
     )
     if len(failed := cells[cells["verdict"] == "failed"]):
         x, y = failed["column"] + 0.5, failed["row"] + 0.5

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
-from statistics import fmean, median, median_low
+from statistics import fmean, median_low
 from typing import Any
 
 import pandas as pd
@@ -13,14 +13,16 @@ import pandas as pd
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import natural
 from rackbook.inputs.units import format_size
-from rackbook.node_pairs.analysis import SETTINGS, Verdicts
-from rackbook.node_pairs.diagnosis import healthy_rate
+from rackbook.node_pairs.analysis import COLLAPSE, SETTINGS, Verdicts
+from rackbook.node_pairs.diagnosis import healthy_rate, shared_domain
+from rackbook.node_pairs.nvlink import infer_domains, outside_domains
 from rackbook.node_pairs.spec import Survey
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding
 from rackbook.run import Run
 
 _OTHER_COLLECTIVE_TOLERANCE = 0.2
+_LARGE_BYTES = 8 << 20  # the results of smaller messages are too noisy to be judged alone
 
 
 def as_verdicts(data: Verdicts | pd.DataFrame) -> Verdicts:
@@ -63,16 +65,9 @@ def from_logs(runs: pd.DataFrame, survey: Survey | None = None, run: Run | None 
     kind = max(common, key=lambda k: (k[0] == "sendrecv", kinds[k], k[1]), default=("unknown", 0))
     is_kind = (finished["collective"] == kind[0]) & (finished["ranks"].fillna(0) == kind[1])
     rates, sizes = _comparable(finished[is_kind])
+    used = finished.loc[rates.index]
 
-    rows: list[dict[str, Any]] = []
-    for (_, (a, b)), own in runs.groupby(["source", "hosts"], sort=False):
-        if errors := [error for error in map(_error, own.itertuples()) if error]:
-            rows.append(
-                {"node_a": a, "node_b": b, "error": errors[0], "corrupt": any(own["wrong"])}
-            )
-        else:
-            found = rates[rates.index.intersection(own.index)]
-            rows += [{"node_a": a, "node_b": b, "busbw_gb_s": rate} for rate in found]
+    rows = list(_samples(runs, rates))
     judged = {(row["node_a"], row["node_b"]) for row in rows}
     if not rows:
         raise UsageError(
@@ -99,17 +94,50 @@ def from_logs(runs: pd.DataFrame, survey: Survey | None = None, run: Run | None 
     if run:
         run.environment["imported"] = f"From {count(runs['source'].nunique(), 'log')}: {source}"
         run.environment["conditions"] = {"collective": kind[0], "ranks": int(kind[1]), "GPU": gpus}
-    peaks = [max(own.values()) for own in finished["busbw_gb_s"][rates.index]]
+    peaks = used["busbw_gb_s"].map(lambda sweep: max(sweep.values()))
+    domains = infer_domains(dict(zip(used["hosts"], peaks, strict=True)), gpus, *kind)
+    nvlink = runs["hosts"].map(lambda pair: shared_domain(pair, domains)).notna()
+    network_peaks = peaks[~nvlink[peaks.index]]
     verdicts = Verdicts(
-        pd.DataFrame(rows).assign(trial=range(len(rows))),
+        pd.DataFrame(rows).assign(
+            trial=range(len(rows)),
+            nvlink_domain=[shared_domain((row["node_a"], row["node_b"]), domains) for row in rows],
+        ),
         survey.tolerance,
         source,
         link_gbit_s=survey.link_gbit_s,
-        peak_gb_s=healthy_rate(peaks, survey.tolerance)[0],
+        peak_gb_s=healthy_rate(network_peaks if len(network_peaks) else peaks, survey.tolerance)[0],
         findings=findings,
+        largest_bytes=max(sizes, default=None),
+        sizes=pd.DataFrame(
+            [
+                (*run.hosts, size, run.busbw_gb_s[size])
+                for run in used.itertuples()
+                for size in sizes
+            ],
+            columns=["node_a", "node_b", "bytes", "busbw_gb_s"],
+        ),
     )
-    verdicts.findings += _slow_elsewhere(finished[~is_kind], verdicts)
+    verdicts.findings += _slow_elsewhere(finished[~is_kind].assign(nvlink=nvlink), verdicts)
+    verdicts.findings += outside_domains(verdicts.nodes, domains)
     return verdicts
+
+
+def _samples(runs: pd.DataFrame, rates: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """One sample per run that has `rates`. If any run of a file failed, only that run counts."""
+    results = rates.to_dict("index")
+    for (_, (a, b)), own in runs.groupby(["source", "hosts"], sort=False):
+        own_runs = list(own.itertuples())
+        failed = [run for run in own_runs if _error(run)][:1]
+        for run in failed or [run for run in own_runs if run.Index in results]:
+            gpus = sorted(getattr(run, "bus_ids", ()))
+            row = {"node_a": a, "node_b": b}
+            for column, node in (("bus_ids_a", a), ("bus_ids_b", b)):
+                row[column] = " ".join(bus_id for host, bus_id in gpus if host == node) or None
+            if failed:
+                yield row | {"error": _error(run), "corrupt": any(own["wrong"])}
+            else:
+                yield row | results[run.Index]
 
 
 def _hosts(runs: pd.DataFrame) -> list[tuple[str, ...]]:
@@ -163,8 +191,8 @@ def _sweeps(runs: pd.DataFrame) -> pd.DataFrame:
     return runs
 
 
-def _comparable(runs: pd.DataFrame) -> tuple[pd.Series, list[int]]:
-    """Return each run's mean bandwidth over the most common set of sizes, and those sizes."""
+def _comparable(runs: pd.DataFrame) -> tuple[pd.DataFrame, list[int]]:
+    """Return each run's `busbw_gb_s` and `largest_gb_s` over the usual sizes, and those sizes."""
     usual = Counter(map(frozenset, runs["busbw_gb_s"])).most_common(1)
     sizes = sorted(usual[0][0]) if usual else []
     # A run may start at a larger size than the others, but it must include the largest size.
@@ -175,7 +203,10 @@ def _comparable(runs: pd.DataFrame) -> tuple[pd.Series, list[int]]:
     means = whole.map(lambda own: fmean(own[size] for size in sizes)).astype(float)
     # Prefer the log's own average. It has six digits, while a slow link's rows can print as 0.00.
     same = [len(own) == len(sizes) for own in whole]
-    return runs["average_gb_s"][means.index].astype(float).where(same, means), sizes
+    average = runs["average_gb_s"][means.index].astype(float).where(same, means)
+    has_large = len(sizes) > 1 and sizes[-1] >= _LARGE_BYTES
+    largest = whole.map(lambda own: own[sizes[-1]] if has_large else None).astype(float)
+    return pd.DataFrame({"busbw_gb_s": average, "largest_gb_s": largest}), sizes
 
 
 def _error(run: Any) -> str | None:
@@ -207,12 +238,14 @@ def _left_out(runs: pd.DataFrame) -> Iterator[Finding]:
 
 
 def _slow_elsewhere(others: pd.DataFrame, verdicts: Verdicts) -> Iterator[Finding]:
-    bad = verdicts.rails[0].bad
-    for (collective, ranks), runs in others.groupby(["collective", "ranks"]):
+    bad = {pair for rail in verdicts.rails.values() for pair in rail.bad}
+    losses = {"busbw_gb_s": _OTHER_COLLECTIVE_TOLERANCE, "largest_gb_s": COLLAPSE}
+    for (collective, ranks, _), runs in others.groupby(["collective", "ranks", "nvlink"]):
         if len(rates := _comparable(runs)[0]) < 3:
             continue
-        floor = median(rates) * (1 - max(_OTHER_COLLECTIVE_TOLERANCE, verdicts.tolerance))
-        pairs = [pair for pair in runs["hosts"][rates.index[rates < floor]] if pair not in bad]
+        floors = rates.median() * (1 - pd.Series(losses).clip(lower=verdicts.tolerance))
+        slow = rates.index[(rates < floors).any(axis="columns")]
+        pairs = [pair for pair in runs["hosts"][slow] if pair not in bad]
         if pairs:
             text = (
                 f"Some pairs are slow in {collective} with {ranks} ranks, but not in the runs used "

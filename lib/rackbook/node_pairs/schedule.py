@@ -2,9 +2,9 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from rackbook.node_pairs.diagnosis import Pair, Rail, Sample, rails_of
+from rackbook.node_pairs.diagnosis import Pair, Rail, Sample, rails_of, shared_domain
 
 ALL_UP_TO = 16  # the `auto` mode measures all pairs up to this number of nodes
 SCREEN_ROUNDS = 3
@@ -31,10 +31,26 @@ def rounds_of(nodes: int, mode: str) -> int:
     return min(every, SCREEN_ROUNDS) if screen else every
 
 
+def fabrics(domains: Mapping[str, str]) -> list[Callable[[Pair], bool]]:
+    """Select the pairs on the network, and then those on NVLink. Each kind has its own schedule."""
+
+    def on_network(pair: Pair) -> bool:
+        return shared_domain(pair, domains) is None
+
+    return [on_network, lambda pair: not on_network(pair)] if domains else [on_network]
+
+
 class Schedule:
     """Measure rounds of disjoint pairs, then retest each suspect with no other pair running."""
 
-    def __init__(self, nodes: Sequence[str], tolerance: float, seed: int = 0) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[str],
+        tolerance: float,
+        seed: int = 0,
+        can_pair: Callable[[Pair], bool] = lambda _: True,
+    ) -> None:
+        self._can_pair = can_pair
         self._nodes, self._tolerance, self._random = nodes, tolerance, random.Random(seed)
         self._position = {node: position for position, node in enumerate(nodes)}
         self._samples: list[Sample] = []
@@ -42,7 +58,8 @@ class Schedule:
     def follow(self, mode: str, measure: Measure) -> list[Sample]:
         every = rounds_of(len(self._nodes), mode) == rounds_of(len(self._nodes), "all")
         for pairs in round_robin(self._nodes) if every else self._screen():
-            self._samples += measure(pairs, False)
+            if allowed := list(filter(self._can_pair, pairs)):
+                self._samples += measure(allowed, False)
         for pair in self._retests():
             self._samples += measure([pair], True)
         return self._samples
@@ -59,7 +76,7 @@ class Schedule:
         Nodes behind a slow uplink are therefore fast with each other. Good nodes then get random
         partners, which takes no extra time and reveals the slow uplink.
         """
-        yield list(zip(self._nodes[::2], self._nodes[1::2], strict=False))
+        yield self._match(self._nodes, self._nodes)
         for last in (False, True):
             rails = self._rails()
             good = [node for node in self._nodes if all(rail.has_good_link(node) for rail in rails)]
@@ -70,13 +87,16 @@ class Schedule:
                 [*suspects, *good], [*suspects, *good] if last else [*good, *suspects]
             )
 
-    def _match(self, choosers: list[str], choices: list[str]) -> list[Pair]:
+    def _match(self, choosers: Sequence[str], choices: Sequence[str]) -> list[Pair]:
         """Each node in turn takes the first free one that it has not met."""
         met = {sample.pair for sample in self._samples}
         free, pairs = dict.fromkeys(choices), []
         for node in filter(free.__contains__, choosers):
             del free[node]
-            if partner := next((n for n in free if self._pair(node, n) not in met), None):
+            unmet = (
+                n for n in free if self._can_pair((node, n)) and self._pair(node, n) not in met
+            )
+            if partner := next(unmet, None):
                 del free[partner]
                 pairs.append(self._pair(node, partner))
         return pairs
@@ -105,9 +125,10 @@ class Schedule:
         faulty = {suspect.nodes[0] for suspect in suspects if suspect.kind == "node"}
         good = [node for node in rail.nodes if rail.has_good_link(node) and node not in faulty]
         tried = {a if b in good else b for a, b in rail.alone if (a in good) != (b in good)}
-        for node in rail.nodes if good else ():
-            if (node in faulty or not rail.has_good_link(node)) and node not in tried:
-                yield self._pair(node, self._retest_partner(node, good, rail)), False
+        for node in rail.nodes:
+            needs_retest = (node in faulty or not rail.has_good_link(node)) and node not in tried
+            if needs_retest and (partners := [it for it in good if self._can_pair((node, it))]):
+                yield self._pair(node, self._retest_partner(node, partners, rail)), False
         # If one or two fast pairs make all others look slow, retest the fast pairs too.
         fast = [pair for pair in rail.rates if pair not in rail.bad]
         yield from ((pair, False) for pair in fast if len(fast) < 3 and pair not in rail.alone)

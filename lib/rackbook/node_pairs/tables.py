@@ -18,7 +18,8 @@ def pair_table(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
 
     Columns: `node_a`, `node_b`, `busbw_gb_s` (the slower direction), `verdict` (ok, slow or
     failed), `share` (of the healthy bandwidth), `rail`, `a_to_b_gb_s`, `b_to_a_gb_s`, `latency_us`,
-    `measured_again` (whether it was retested), `error` and `source` (the hardware).
+    `measured_again` (whether it was retested), `error`, `source` (the hardware), `nvlink` (whether
+    both nodes are in one NVLink domain), and for logs `largest_gb_s` (at the largest size).
     """
     if isinstance(verdicts, pd.DataFrame) and set(_PAIR_COLUMNS) <= set(verdicts):
         return verdicts.assign(source=verdicts.get("source", Verdicts.source))
@@ -28,7 +29,7 @@ def pair_table(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
     pairs = worst.drop_duplicates(["node_a", "node_b"])
     position = {node: position for position, node in enumerate(verdicts.nodes)}
     pairs = pairs.sort_values(["node_a", "node_b"], key=lambda names: names.map(position))
-    return pairs[[*_PAIR_COLUMNS, "source"]].reset_index(drop=True)
+    return pairs[[*_PAIR_COLUMNS, "source", "nvlink", "largest_gb_s"]].reset_index(drop=True)
 
 
 def link_table(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
@@ -63,12 +64,23 @@ def metrics(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
     """Return the `metrics` table, which `rackbook compare` and `--expect` read.
 
     Per launch, it has the bandwidth of the median pair, the slowest pair and each node (the median
-    of its pairs), the median latency, and the number of failed pairs.
+    of its pairs), the median latency, and the number of failed pairs. Pairs inside an NVLink domain
+    have their own cases, such as `NVLink median pair`.
     """
     verdicts = as_verdicts(verdicts)
     # If a pair has several logs, use the one that decides its verdict, not the best one.
     samples = verdicts.per_rail if verdicts.is_imported else verdicts.samples
     samples = samples.assign(failed=samples["error"].notna())
+    rows = pd.concat(
+        _metrics_of(own, prefix="NVLink " * nvlink) for nvlink, own in samples.groupby("nvlink")
+    )
+    return rows.assign(
+        better=rows["unit"].map(lambda unit: "higher" if unit == "GB/s" else "lower"),
+        complete=rows["launch"].map(samples.groupby("launch")["complete"].all()),
+    )
+
+
+def _metrics_of(samples: pd.DataFrame, prefix: str) -> pd.DataFrame:
     links = samples.groupby(["launch", "node_a", "node_b", "rail"]).agg(
         {"busbw_gb_s": "max", "latency_us": "min", "failed": "all"}
     )
@@ -85,11 +97,7 @@ def metrics(verdicts: Verdicts | pd.DataFrame) -> pd.DataFrame:
         ("all pairs", "failed", "pairs"): launches["failed"].sum(),
         ("node", "busbw_gb_s", "GB/s"): ends.groupby(["launch", "subject"])["busbw_gb_s"].median(),
     }
-    rows = pd.concat(
-        values.reset_index(name="value").assign(case=case, metric=metric, unit=unit)
+    return pd.concat(
+        values.reset_index(name="value").assign(case=prefix + case, metric=metric, unit=unit)
         for (case, metric, unit), values in results.items()
     ).dropna(subset="value")
-    return rows.assign(
-        better=rows["unit"].map(lambda unit: "higher" if unit == "GB/s" else "lower"),
-        complete=rows["launch"].map(samples.groupby("launch")["complete"].all()),
-    )

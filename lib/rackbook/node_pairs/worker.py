@@ -20,7 +20,7 @@ from rackbook.launch import processes
 from rackbook.launch.rank import Rank
 from rackbook.launch.rank.runtime import forks
 from rackbook.node_pairs.diagnosis import Pair, Sample
-from rackbook.node_pairs.schedule import Schedule, rounds_of
+from rackbook.node_pairs.schedule import Schedule, fabrics, rounds_of
 from rackbook.node_pairs.spec import Survey
 from rackbook.node_pairs.transfer import CORRUPT_DATA, Transfer
 
@@ -31,13 +31,13 @@ _HUNG, _RAISED, _DIED, _CORRUPT = range(1, 5)
 
 
 @forks
-def main(rank: Rank, timeout: float, **fields: Any) -> None:
+def main(rank: Rank, timeout: float, domains: dict[str, str] | None = None, **fields: Any) -> None:
     if rank.world_size < 2:
         rank.record(error="there is only one rank")
         return
     agent = Agent(rank, Survey(**fields), timeout)
     if rank.index == 0:
-        Leader(agent).lead()
+        Leader(agent, domains or {}).lead()
         return
     for number in count(1):
         if (pairs := agent.fetch(f"round/{number}")[0]) is None:
@@ -127,20 +127,24 @@ class Agent:
 class Leader:
     """Rank 0 also posts the rounds, and records their results."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, domains: dict[str, str]) -> None:
         self._agent, self._rank, self._number = agent, agent.rank, 0
+        self._fabrics = fabrics(domains)
         firsts = range(0, self._rank.world_size, agent.rails)
         self._names: list[str] = agent.fetch(*(f"name/{index}" for index in firsts))
         self._positions = {name: position for position, name in enumerate(self._names)}
 
     def lead(self) -> None:
         survey = self._agent.survey
-        Schedule(self._names, survey.tolerance, self._rank.seed).follow(survey.mode, self._measure)
+        for can_pair in self._fabrics:
+            schedule = Schedule(self._names, survey.tolerance, self._rank.seed, can_pair)
+            schedule.follow(survey.mode, self._measure)
         self._agent.post(f"round/{self._number + 1}", None)
         self._agent.fetch(*(f"left/{index}" for index in range(1, self._rank.world_size)))
 
     def _measure(self, pairs: list[Pair], alone: bool) -> list[Sample]:
         agent, rounds = self._agent, rounds_of(len(self._names), self._agent.survey.mode)
+        rounds *= len(self._fabrics)
         self._number += 1
         doing = (
             f"the retest of {'–'.join(pairs[0])}" if alone else f"round {self._number} of {rounds}"
