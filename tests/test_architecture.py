@@ -104,7 +104,7 @@ def test_what_a_notebook_imports_leaves_torch_out():
 @pytest.mark.slow
 def test_code_that_runs_on_a_rank_imports_no_analysis_or_file_reading_library():
     ours = [name for name in MODULES if name.endswith((".worker", ".rank.probe"))]
-    assert len(ours) == 7
+    assert len(ours) == 8
     # TorchRec imports some of these itself where they are installed, so they are hidden.
     hidden = ["pandas", "scipy", "matplotlib", "pyarrow", "xopen", "chardet"]
     loaded = modules_after(f"sys.modules.update(dict.fromkeys({hidden}))\nimport {', '.join(ours)}")
