@@ -10,7 +10,6 @@ from rackbook.context_parallel.planning import plan_file
 from rackbook.launch.cluster import Cluster
 from rackbook.prose import count
 from rackbook.record.folder import explained
-from rackbook.report.environment import hardware
 from rackbook.run import Run
 
 # Probing the instruction sets, precompiling headers and starting a compiler pool only help with
@@ -127,7 +126,7 @@ def measure(counts: Counts, run: Run) -> Timings:
         shares=times_per_rank(samples, counts),
         errors=samples.groupby("plan")["error"].max().dropna().to_dict(),
         device=cluster.device,
-        hardware=hardware(run.environment),
+        hardware=run.hardware,
         dtype=dtype,
         processes=processes,
         in_turn=bool(samples["in_turn"].any()),

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import math
 import mmap
 import random
 import time
@@ -202,7 +201,7 @@ class Benchmark:
 def _statistics(latencies: list[float]) -> dict[str, Any]:
     p50, p99 = np.percentile(latencies, [50, 99])
     p99 = p99 if len(latencies) >= _MIN_CALLS_FOR_P99 else None
-    return {"p50_us": p50, "p99_us": p99, "mean_us": math.fsum(latencies) / len(latencies)}
+    return {"p50_us": p50, "p99_us": p99, "mean_us": np.mean(latencies)}
 
 
 def _resident_bytes() -> int:

@@ -2,7 +2,6 @@
 
 import logging
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ from rackbook.record.folder import comes_true
 
 def main(rank: Rank, workload_file: str, run_id: str) -> None:
     rank.progress("the import of TorchRec")
-    if cause := _import_error("fbgemm_gpu") or (not find_spec("torchrec") and "no torchrec"):
+    if cause := _import_error("fbgemm_gpu") or _import_error("torchrec"):
         rank.record(kind="absent", reason=cause)
         return
     has_cuda = getattr(import_module("fbgemm_gpu"), "__variant__", "cuda") != "cpu"
@@ -35,10 +34,6 @@ def main(rank: Rank, workload_file: str, run_id: str) -> None:
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else hardware.free_memory()
     memory.refuse_if_too_large(workload, wanted, free, on_gpu=on_gpu)
 
-    rank.progress("the import of TorchRec")
-    if cause := _import_error("torchrec"):
-        rank.record(kind="absent", reason=cause)
-        return
     logging.getLogger("torchrec.distributed.utils").setLevel(logging.ERROR)  # it logs every shard
     from rackbook.qebc.worker.benchmark import Benchmark
 
