@@ -9,14 +9,14 @@ import sys
 # The oldest NVIDIA driver for each major version of CUDA, from the CUDA Toolkit's release notes.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 
-_PYTORCH_INDEX = "https://download.pytorch.org/whl"
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
 # pip's arguments for each build. 2.10.0 is the last release whose default build is for CUDA 12.
 # With `==`, pip would keep an installed `+cpu` build of the same release.
 BUILDS = {
     "cuda13": "torch===2.13.0",
     "cuda12": "torch===2.10.0",
-    "rocm": f"torch==2.13.0+rocm7.2 --index-url {_PYTORCH_INDEX}/rocm7.2",
-    "cpu": f"torch==2.13.0+cpu --index-url {_PYTORCH_INDEX}/cpu",
+    "rocm": f"torch==2.13.0+rocm7.2 --index-url {PYTORCH_INDEX}/rocm7.2",
+    "cpu": f"torch==2.13.0+cpu --index-url {PYTORCH_INDEX}/cpu",
 }
 _LOCKED = "cuda13"  # the build in requirements.lock
 CHOICES = f"choose a build with `RACKBOOK_TORCH={'|'.join(BUILDS)} ./run_all.sh`."
