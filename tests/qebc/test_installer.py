@@ -5,9 +5,12 @@ import re
 import sys
 from importlib.util import find_spec
 
+import pandas as pd
 import pytest
 
-from rackbook.qebc import installer
+import rackbook
+from rackbook.launch import torch_builds
+from rackbook.qebc import Lookups, installer, measuring
 from support import need
 
 PYTHON = """
@@ -20,9 +23,14 @@ with open("pip.log", "a+") as log:
     log.seek(0)
     last = log.read().partition("--no-index")[2].rpartition("torchrec")[2]
 build = "cpu" if "gpu-cpu==" in last else "cuda" if "gpu==" in last else machine["build"]
-present = {"cpu": ["fbgemm-gpu-cpu"], "cuda": ["fbgemm-gpu"], "": []}[build]
+release = last.partition("==")[2].partition(".*")[0] or machine["release"]
+packages = {"cpu": ["fbgemm-gpu-cpu", "torchrec"], "cuda": ["fbgemm-gpu", "torchrec"], "": []}
+present = dict.fromkeys(packages[build], f"{release}.0")
+chosen = build == "cuda" and (bool(last) or machine["chosen"])
 works = build != "cuda" or machine["driver"]
-print(json.dumps(["2.9.1+cu128", machine["gpu"], present, build * works, "no libcuda"]))
+fault = f"OSError: {machine['missing']}: cannot open shared object file" * (not works)
+torch = machine["torch"], machine["cuda"]
+print(json.dumps([*torch, machine["gpu"], present, chosen, build * works, fault]))
 """
 
 
@@ -35,6 +43,8 @@ def install(tmp_path, cli):
 
     def run(*flags, status=0, **machine):
         usual = {"gpu": False, "driver": False, "offline": False, "build": ""}
+        usual |= {"torch": "2.9.1+cu128", "cuda": "12.8", "release": "1.4", "chosen": False}
+        usual |= {"missing": "libnvidia-ml.so.1"}
         (tmp_path / "machine.json").write_text(json.dumps(usual | machine))
         output = cli("install", "qebc", "--python", python, *flags).finish(status).output
         return output, (tmp_path / "pip.log").read_text().splitlines()
@@ -64,8 +74,44 @@ def test_with_a_gpu_the_cuda_build_replaces_the_cpu_one(install):
 
 def test_a_cuda_build_that_does_not_load_gives_way_to_the_cpu_one_and_says_so(install):
     output, calls = install(gpu=True)
-    assert re.search("cuda build.*no libcuda", output)
+    assert re.search("cuda build.*libnvidia-ml", output)
     assert calls[-2] == "uninstall --yes fbgemm-gpu" and "fbgemm-gpu-cpu==" in calls[-1]
+
+
+@pytest.mark.parametrize(("choice", "release"), [("cuda13", "1.8"), ("cuda12", "1.5")])
+def test_a_login_node_gets_the_cuda_build_for_each_torch_that_set_up_offers(
+    install, choice, release
+):
+    torch = re.search(r"==([\d.]+)", torch_builds.BUILDS[choice])[1]
+    output, calls = install("--build", "cuda", torch=torch, build="cpu")
+    assert calls[-1].endswith(f" torchrec=={release}.* fbgemm-gpu=={release}.*")
+    assert "not tested" in output and "--extra-index-url" not in output
+
+
+def test_a_torch_from_pytorchs_index_gets_fbgemm_for_its_version_of_cuda(install):
+    assert "https://download.pytorch.org/whl/cu128 " in install("--build", "cuda")[1][1]
+
+
+def test_a_build_for_another_version_of_cuda_fails_on_a_login_node_too(install):
+    assert "libcudart" in install("--build", "cuda", missing="libcudart.so.13", status=1)[0]
+
+
+def test_a_torch_without_cuda_keeps_its_cpu_build(install):
+    output, calls = install("--build", "cuda", cuda=None, build="cpu", status=1)
+    assert ("RACKBOOK_TORCH" in output, calls) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("machine", "installed"),
+    [
+        ({"chosen": True}, []),
+        ({"chosen": True, "release": "1.8"}, ["fbgemm-gpu==1.4.*"]),
+        ({"chosen": False}, ["fbgemm-gpu-cpu==1.4.*"]),  # as after `pip install torchrec`
+    ],
+)
+def test_without_a_driver_auto_keeps_a_cuda_build_that_was_chosen(install, machine, installed):
+    _, calls = install(build="cuda", **machine)
+    assert [call.split()[-1] for call in calls[-1:]] == installed
 
 
 def test_a_dry_run_shows_the_commands_and_runs_none(install):
@@ -87,3 +133,14 @@ def test_a_torchrec_that_works_is_left_alone(cli):
     need(find_spec("torchrec"), "TorchRec is not installed")
     output = cli("install", "qebc", "--dry-run", env={"CUDA_VISIBLE_DEVICES": ""}).finish(0).output
     assert "TorchRec already works" in output
+
+
+@pytest.mark.parametrize("absent", [False, True])
+def test_on_gpus_the_finding_names_the_command_for_the_cuda_build(monkeypatch, absent):
+    node = {"kind": "node", "device": "cpu", "torchrec": "1.8", "fbgemm": "1.8"}
+    row = {"kind": "absent", "reason": "none"} if absent else node | {"cores": 1, "cache_bytes": 1}
+    monkeypatch.setattr(measuring, "_launch", lambda *_: pd.DataFrame([row | {"host": "a"}]))
+    run = rackbook.start("qebc", device="cuda")
+    run.environment["device"] = "cuda"
+    with pytest.raises(rackbook.Error, match="`rackbook install qebc --build cuda`"):
+        measuring.measure(Lookups(), run)

@@ -14,7 +14,8 @@ from rackbook.cli.options import rackbook
     "--build",
     type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
     default="auto",
-    help="Which FBGEMM build to install. auto uses cuda if there is a GPU.",
+    help="Which FBGEMM build to install. auto uses cuda if this node has a GPU. On the login node "
+    "of a GPU cluster, choose cuda.",
 )
 @click.option(
     "--python", metavar="PATH", help="Python interpreter to install into. Default: rackbook's own."

@@ -14,8 +14,6 @@ from rackbook.record.findings import Finding
 from rackbook.record.folder import whole
 from rackbook.run import Run
 
-_INSTALL = "`rackbook install qebc`"
-
 
 def measure(spec: Lookups, run: Run) -> Measurement:
     """Time every case of `spec` on the ranks of `run`. Without TorchRec, the run is skipped.
@@ -30,18 +28,18 @@ def measure(spec: Lookups, run: Run) -> Measurement:
     """
     samples = _launch(spec, run)
     kinds = dict(list(samples.groupby("kind")))
-    findings = []
+    findings, install = [], f"`rackbook install qebc --build {run.environment['device']}`"
     if (absent := kinds.get("absent")) is not None:
         cause, hosts = absent["reason"].iloc[0], list(absent["host"].unique())
         if "node" not in kinds:
-            run.skip(f"TorchRec cannot be imported ({cause}). Install it with {_INSTALL}.")
-        text = f"TorchRec cannot be imported on {listing(hosts)} ({cause}). Run {_INSTALL} there."
+            run.skip(f"TorchRec cannot be imported ({cause}). Install it with {install}.")
+        text = f"TorchRec cannot be imported on {listing(hosts)} ({cause}). Run {install} there."
         findings.append(Finding("problem", "no-torchrec", text, hosts))
     node = _node_facts(kinds)
     run.environment["versions"] |= {name: node[name] for name in ("torchrec", "fbgemm")}
     if node["device"] != run.environment["device"]:
         run.environment["device"] = node["device"]
-        text = f"The GPU was not used, because FBGEMM's CPU build is installed. Run {_INSTALL}."
+        text = f"The GPU was not used, because FBGEMM's CPU build is installed. Run {install}."
         if run.job.device == "cuda":
             raise Error(text)
         findings.append(Finding("warning", "cpu-build", text))
