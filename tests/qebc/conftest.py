@@ -8,7 +8,7 @@ from support import need
 
 # Without TorchRec these cannot even be collected. Under CI that is a failure.
 if not find_spec("torchrec") and not os.environ.get("CI"):
-    collect_ignore = ["test_accelerated.py", "test_drop_in.py", "test_models.py"]
+    collect_ignore = [f"test_{it}.py" for it in ("accelerated", "cuda_timing", "drop_in", "models")]
 
 
 @pytest.fixture

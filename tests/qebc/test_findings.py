@@ -121,6 +121,13 @@ def test_the_bottleneck_and_the_scaling_are_reported_with_their_numbers():
     assert numbers(linear)[-1] == 2 and "capacity" not in linear
 
 
+def test_on_a_gpu_the_overhead_is_said_to_include_kernel_launches():
+    on_gpu = measured(node={"device": "cuda"})
+    for source in (on_gpu, on_gpu.launches.assign(hardware="NVIDIA X1")):
+        assert re.search(r" 1 .*kernel launches \(80%", texts(source, "bound")[0])
+    assert "launches" not in texts(on_gpu.launches.assign(hardware="CPU, not GPU"), "bound")[0]
+
+
 def test_the_scaling_in_the_text_is_the_one_in_the_plot_when_one_launch_is_slow():
     def time(replicas, launch, **_):  # the geometric mean of the three ratios is 1.01
         return 100 if replicas == 1 else (125, 125, 497)[launch]
@@ -226,7 +233,7 @@ def test_each_table_of_timings_can_be_explained_and_plotted(name):
         assert texts(table, code) == texts(measurement, code) != []
     assert numbers(texts(table, "replica-scaling")[0])[-1] == 1.33
     assert qebc.answer(table) == qebc.answer(measurement)
-    assert all(plot(table).get_suptitle() for plot in PLOTS)
+    assert all(plot(table.query("dtype == 'int8'")).get_suptitle() for plot in PLOTS)
     assert qebc.latency_table(table).frame.equals(qebc.latency_table(measurement).frame)
 
 

@@ -83,4 +83,6 @@ def test_every_variant_is_right_on_a_gpu_and_its_time_is_the_devices(tmp_path):
     assert [row["device"] for row in rows if row["kind"] == "node"] == ["cuda"]
     assert [row["status"] for row in rows if row["kind"] == "variant"] == ["ok"] * 8
     small, large = (r["p50_us"] for r in rows if r["kind"] == "timing" and r["variant"] == "qec")
+    split = [r for r in rows if r["kind"] == "timing" and r["variant"] == "eager"]
+    assert split[0]["python_share"] > max(0.5, split[1]["python_share"])  # batch sizes 1 and 8,192
     assert large > 1.5 * small  # its 2 GB of output take longer than any launch

@@ -3,7 +3,9 @@
 import gc
 import json
 import os
+import sys
 import threading
+from importlib import import_module
 from itertools import pairwise
 from unittest import mock
 
@@ -13,6 +15,7 @@ import torch
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
 from torchrec.inference.modules import quantize_embeddings
 
+from rackbook.errors import UsageError
 from rackbook.launch.rank import Rank
 from rackbook.launch.rank.protocol import Task
 from rackbook.qebc import Lookups
@@ -104,6 +107,7 @@ def bench(tmp_path, monkeypatch):
     torch.set_num_threads(threads)
     os.sched_setaffinity(0, cores)
     gc.unfreeze()
+    gc.enable()
 
 
 def test_every_variant_gives_eagers_output_or_is_refused_with_torchrecs_reason(bench):
@@ -122,6 +126,25 @@ def test_torchrecs_row_wise_mean_is_the_sum_of_its_shards_means_and_so_is_not_ti
     torch.testing.assert_close(sharded(request).values(), 2 * eager(request).values())
     found = bench(tables=ROOT / "examples/qebc-tables.csv", variants="row_wise,table_wise")
     assert {row["variant"] for row in found["timing"]} == {"eager", "table_wise"}
+
+
+def test_a_model_that_would_not_fit_is_refused_with_its_size(bench):
+    with pytest.raises(UsageError, match="194 TiB"):
+        bench(table_count=26, max_rows=2e9, dim=4096)
+
+
+def test_a_rank_imports_no_reader_of_files():
+    def ours():
+        return {name for name in sys.modules if name.startswith("rackbook")}
+
+    with mock.patch.dict(sys.modules):
+        for name in ours():
+            del sys.modules[name]
+        import_module("rackbook.qebc.worker.main")
+        import_module("rackbook.qebc.worker.benchmark")
+        loaded = ours()
+    assert "rackbook.qebc.workload" in loaded
+    assert not loaded & {"rackbook.inputs.files", "rackbook.qebc.readers", "rackbook.qebc.spec"}
 
 
 def test_sharding_fp16_is_refused_with_its_cause(bench):
@@ -184,8 +207,11 @@ def test_fbgemms_check_of_the_ids_is_not_counted_as_python():
         clock[0] += 1
         return check(*arguments, **named)
 
-    with mock.patch.object(torch.ops.fbgemm, "bounds_check_indices", slow_check):
-        shares = timing.shares(eager, traffic(), Shape(2, (3, 3)), lambda: clock[0])
+    with (
+        mock.patch.object(torch.ops.fbgemm, "bounds_check_indices", slow_check),
+        mock.patch("time.perf_counter", lambda: clock[0]),
+    ):
+        shares = timing.shares(eager, traffic(), Shape(2, (3, 3)), CPU)
     assert shares == {"python_share": 0, "memory_share": 0}
 
 

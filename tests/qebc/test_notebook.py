@@ -1,11 +1,8 @@
 """notebooks/qebc.ipynb, from end to end."""
 
 import os
-import subprocess
-import sys
+import re
 from importlib.util import find_spec
-
-import pytest
 
 import rackbook
 from rackbook import qebc
@@ -57,26 +54,14 @@ def test_a_users_tables_are_timed_in_replicas_on_ranks_without_the_notebooks_pac
     assert not list(result.folder.path.glob("*workload*"))
 
 
-@pytest.mark.slow
-def test_a_rank_imports_no_reader_of_files():
-    need(find_spec("torchrec"), "TorchRec is not installed")
-    code = "import sys, rackbook.qebc.worker.main, rackbook.qebc.worker.benchmark\n"
-    code += "print(*(name for name in sys.modules if name.startswith('rackbook')))"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "rackbook.qebc.workload" in (loaded := set(done.stdout.split()))
-    assert not loaded & {"rackbook.inputs.files", "rackbook.qebc.readers", "rackbook.qebc.spec"}
-
-
 def test_without_torchrec_it_is_skipped_with_the_command(tmp_path, spawn):
     values = options(env=hiding(tmp_path / "path", "fbgemm_gpu"), launches=1, replicas=1)
-    command = spawn(*shown("qebc.md", "run qebc"), *values, "--out", "o")
-    assert "rackbook install qebc" in command.finish(1).output
+    command = spawn(*shown("qebc.md", "run qebc"), *values, "-p", "device=cpu", "--out", "o")
+    assert "rackbook install qebc --build cpu" in command.finish(1).output
     result = rackbook.load(tmp_path / "o/qebc")
     assert (result.status, "metrics" in result.tables) == ("skipped", False)
 
 
-def test_a_model_that_would_not_fit_is_refused_with_its_size(spawn):
-    need(find_spec("torchrec"), "TorchRec is not installed")
-    values = options(tables="uniform", max_rows=2e9, dim=4096, replicas=1)
-    command = spawn(*shown("qebc.md", "--preset full"), *values)
-    assert "194 TiB" in command.finish(1).output
+def test_the_full_preset_takes_the_parameters_that_the_docs_show(spawn):
+    output = spawn(*shown("qebc.md", "--preset full"), "--dry-run").finish(0).output
+    assert re.search(r"calls\W+500\b", output) and re.search(r"replicas\W+1\W+8\W+32\b", output)

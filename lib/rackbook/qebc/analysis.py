@@ -54,6 +54,8 @@ def as_measurement(data: Measurement | pd.DataFrame, spec: Lookups | None = None
     if summary.duplicated(CASE).any():
         raise UsageError("the table has a case twice. Pass the results of one run at a time.")
     node = {"hardware": listing(launches["hardware"].unique())}
+    if "hardware" in data and not node["hardware"].startswith("CPU"):
+        node["device"] = "cuda"
     return Measurement(spec or Lookups(), summary, launches, pd.DataFrame(), node, [])
 
 

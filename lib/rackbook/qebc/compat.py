@@ -74,7 +74,7 @@ def plot_bounds(measured: Measurement | pd.DataFrame) -> Any:
     if rows["python_share"].isna().all():
         return Note("This is measured only with the first dtype, which has no results.")
     figure, panels = plt.subplots(1, 3)
-    labels = {"python_share": "fraction of a call in Python"}
+    labels = {"python_share": "fraction outside the kernel"}
     labels |= {"memory_share": "fraction waiting for memory", "gb_s": "memory traffic (GB/s)"}
     for axes, (y, label) in zip(panels, labels.items(), strict=True):
         sns.lineplot(rows, x="batch", y=y, ax=axes, legend=y == "gb_s", **_MEDIAN_AND_RANGE)

@@ -19,7 +19,7 @@ def findings(measured: Measurement) -> Iterator[Finding]:
     yield from _recommendations(measured)
     yield from _dtypes(measured)
     yield from _throughput(measured)
-    yield from _bottlenecks(measured.summary)
+    yield from _bottlenecks(measured)
     yield from _scaling(measured)
     yield from _sharded_and_unpooled(measured.summary)
 
@@ -114,12 +114,14 @@ def _throughput(measured: Measurement) -> Iterator[Finding]:
         yield Finding("info", "best-throughput", text)
 
 
-def _bottlenecks(summary: pd.DataFrame) -> Iterator[Finding]:
-    for variant, rows in summary.dropna(subset="python_share").groupby("variant", sort=False):
+def _bottlenecks(measured: Measurement) -> Iterator[Finding]:
+    overhead = "Python and kernel launches" if measured.node.get("device") == "cuda" else "Python"
+    summary = measured.summary.dropna(subset="python_share")
+    for variant, rows in summary.groupby("variant", sort=False):
         ordered = rows.assign(ids=rows["batch"] * rows["pooling"]).sort_values("ids")
         text = ""
         for row in ordered.iloc[sorted({0, len(rows) - 1})].itertuples():
-            shares = {"Python": row.python_share, "memory access": row.memory_share}
+            shares = {overhead: row.python_share, "memory access": row.memory_share}
             shares["arithmetic"] = 1 - sum(shares.values())
             largest = max(shares, key=shares.__getitem__)
             text += f"At {shape(row)}, the largest cost of `{variant}` is {largest} "

@@ -48,7 +48,6 @@ class Benchmark:
         self._timed = 0
 
     def run(self) -> None:
-        gc.freeze()  # otherwise a full garbage collection would slow down some timed calls
         self._rank.record(
             kind="node",
             device=self._model.device.type,
@@ -88,7 +87,7 @@ class Benchmark:
             step = self._begin_case()
             if self._replicas.index < load.replicas:
                 self._apply(load)
-                times = self._time_block(torch.sum, [buffer] * (WARM_UP + 5), load, step)
+                times = self._time_block(torch.sum, [buffer] * 4, load, step, warm_up=1)
                 rate = buffer.nbytes / float(np.median(times)) / 1e3
                 self._rank.record(kind="limit", **load._asdict(), limit_gb_s=rate)
         self._begin_case()
@@ -178,21 +177,23 @@ class Benchmark:
         for name, latencies in times.items():
             row = _statistics(latencies) | {"preempted": preempted}
             if is_base and name in ("eager", "accelerated") and dtype == workload.dtypes[0]:
-                row |= timing.shares(served[name], self._traffic, shape, self._now)
+                row |= timing.shares(served[name], self._traffic, shape, self._model.device)
             moved = shape.traffic_bytes(self._model.tables, dtype, pooled=name not in UNPOOLED)
             case = {"variant": name, "dtype": dtype, "batch": shape.batch, "pooling": shape.pooling}
             self._rank.record(
                 kind="timing", **case, **load._asdict(), **row, lookups=shape.lookups, bytes=moved
             )
 
-    def _time_block(self, serve: Any, requests: list[Any], load: Load, step: int) -> list[float]:
+    def _time_block(
+        self, serve: Any, requests: list[Any], load: Load, step: int, warm_up: int = WARM_UP
+    ) -> list[float]:
         """Return the latency of each request after the warm-up, while all replicas are busy."""
         timed = partial(timing.latency_us, serve, now=self._now)
-        for request in requests[:WARM_UP]:
+        for request in requests[:warm_up]:
             timed(request)
-        spare = itertools.cycle(requests[:WARM_UP])
+        spare = itertools.cycle(requests[:warm_up])
         self._replicas.barrier(step + 1, load.replicas, lambda: timed(next(spare)))
-        latencies = [timed(request) for request in requests[WARM_UP:]]
+        latencies = [timed(request) for request in requests[warm_up:]]
         spare = itertools.cycle(requests)
         self._replicas.barrier(step + 2, load.replicas, lambda: timed(next(spare)))
         return latencies

@@ -1,5 +1,6 @@
 """The entry point of a rank: check TorchRec, memory and cores, and then run the benchmark."""
 
+import gc
 import logging
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +18,7 @@ from rackbook.record.folder import comes_true
 
 def main(rank: Rank, workload_file: str, run_id: str) -> None:
     rank.progress("the import of TorchRec")
+    gc.disable()  # the import creates many objects and little garbage
     if cause := _import_error("fbgemm_gpu") or _import_error("torchrec"):
         rank.record(kind="absent", reason=cause)
         return
@@ -43,6 +45,8 @@ def main(rank: Rank, workload_file: str, run_id: str) -> None:
             f"the first values of `threads` and `replicas` need {needed} cores, but there are "
             f"only {len(replicas.cores)}. Lower them."
         )
+    gc.freeze()  # otherwise a full garbage collection would slow down some timed calls
+    gc.enable()
     Benchmark(rank, workload, device, replicas, run_id).run()
 
 
@@ -51,5 +55,5 @@ def _import_error(module: str) -> str:
     try:
         import_module(module)
     except Exception as error:
-        return one_line(error)[:200]
+        return one_line(error.__cause__ or error)[:200]  # only the cause names a missing library
     return ""
