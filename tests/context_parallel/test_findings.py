@@ -26,23 +26,23 @@ def numbers(text):
     return re.findall(r"\d+(?:[,.]\d+)*", text)
 
 
-def samples(launches=3):
+def samples(launches=3, counts=COUNTS):
     """A block takes 100 µs, and every second iteration is disturbed."""
     rows = [
         {"launch": launch, "plan": name, "share": share, "rank": share, "host": f"node{share}"}
         | {"time_us": work * 100 * noise * (1 + launch / 500)}
         for launch in range(launches)
         for noise in (1, 3)
-        for name, made in COUNTS.plans.items()
+        for name, made in counts.plans.items()
         for share, work in enumerate(made.work)
     ]
     return pd.DataFrame(rows).assign(gather_us=2000.0, launch_bound=False, complete=True)
 
 
-def timings(rows, **changes):
+def timings(rows, counts=COUNTS, **changes):
     usual = {"errors": dict.fromkeys(COUNTS.plans, 0.004), "processes": 4}
     usual |= {"device": "cuda", "hardware": "NVIDIA X1", "dtype": "bfloat16"}
-    return Timings(times_per_rank(rows, COUNTS), **usual | changes)
+    return Timings(times_per_rank(rows, counts), **usual | changes)
 
 
 def test_the_finding_names_the_plan_to_use_and_its_gain_over_head_tail():
@@ -113,6 +113,21 @@ def test_times_in_step_with_the_counts_bear_the_prediction_out():
     assert {f"{medians[name]:.1f}" for name in ("balanced", "head_tail")} <= set(
         numbers(cp.answer(COUNTS, measured))
     )
+
+
+def test_a_measured_speedup_is_shown_with_the_prediction_for_the_same_batch():
+    counts = cp.count(cp.Study())
+    rows = samples(counts=counts)
+    rows.loc[rows["plan"] == "head_tail", "time_us"] *= np.where(
+        rows.query("plan == 'head_tail'")["launch"] == 2, 1.5, 1.1
+    )
+    overall = counts.summary.set_index("plan")["speedup"]["balanced"]
+    typical = counts.plans["head_tail"].work.max() / counts.plans["balanced"].work.max()
+    assert abs(typical - overall) > 0.05
+    expected = [f"{speedup:.2f}×" for speedup in (overall, 1.1 * typical, typical)]
+    assert re.findall(r"[\d.]+×", cp.answer(counts, timings(rows, counts))) == expected
+    text = found(counts, timings(rows, counts))["measured-time"].text
+    assert re.findall(r"[\d.]+×", text) == expected[1:]
 
 
 def test_one_launch_gives_no_verdict():

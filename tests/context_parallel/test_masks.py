@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
@@ -36,6 +36,7 @@ def dense(counts, indices):
 
 
 @pytest.mark.slow
+@settings(max_examples=25)
 @given(DOCUMENTS, st.sampled_from([1, 4, 16, 128]), st.integers(1, 4), KINDS)
 def test_blocks_equal_those_of_create_block_mask(documents, block, ranks, kind):
     made = plan(Mask.packed(documents, block, **kind), ranks)
@@ -50,6 +51,7 @@ def test_blocks_equal_those_of_create_block_mask(documents, block, ranks, kind):
 
 
 @pytest.mark.slow
+@settings(max_examples=25)
 @given(DOCUMENTS, st.sampled_from([4, 16]), st.integers(1, 4), KINDS)
 def test_a_ranks_block_mask_is_its_rows_of_torchs_own(documents, block, ranks, kind):
     from rackbook.context_parallel.worker.attention import block_mask

@@ -21,27 +21,30 @@ def keep_to_cores():
     os.sched_setaffinity(0, cores)
 
 
-def test_four_ranks_share_one_compile_take_turns_and_give_the_unsharded_output(
-    tmp_path, cli, keep_to_cores
+def test_processes_share_one_compile_take_turns_and_give_the_unsharded_output_with_any_plan(
+    tmp_path, spawn, keep_to_cores
 ):
     keep_to_cores(2)
-    values = ["-p", "launches=1", "-p", "iterations=1", "-p", "device=cpu"]
-    command = cli("run", "context_parallel", *values, "--out", "o").finish(0, timeout=400)
-    command.assert_nothing_is_left()
+    (tmp_path / "lengths.csv").write_text("length\n4500\n700\n2992\n")
+    (tmp_path / "mine.py").write_text(*blocks("context_parallel.md", "python"))
+    values = options(tokens="8K", ranks=4, launches=1, iterations=1, device="cpu")
+    command = spawn(*shown("context_parallel.md", "mine.py"), *values, "--out", "o")
+    command.finish(0, timeout=400).assert_nothing_is_left()
     result = rackbook.load(tmp_path / "o/context_parallel")
     samples, launches = result.tables["samples"], result.tables["launches"]
-    assert set(samples["rank"]) == {0, 1, 2, 3}
+    assert set(samples["rank"]) == {0, 1}
+    assert set(result.tables["timings"]["rank"]) == {0, 1, 2, 3}
     assert samples.query("rank > 0")["compiles"].sum() == 0
     assert samples["in_turn"].any()
-    assert tuple(launches["plan"]) == PLANS
+    assert tuple(launches["plan"]) == tuple(result.tables["summary"]["plan"]) == (*PLANS, "pairs")
     assert (launches["error"] < 1e-4).all()
     assert (launches[["attention_ms", "gather_ms"]] > 0).all(axis=None)
     codes = {finding.code for finding in result.findings}
-    assert {"best-plan", "measured-time", "cpu"} <= codes
+    assert {"best-plan", "measured-time", "stand-ins", "cpu"} <= codes
     assert "noise-few-cores" not in codes
     speedup = result.tables["summary"].set_index("plan").loc["balanced", "speedup"]
     assert re.search(rf"balanced.*{speedup:.2f}.*CPU", result.answer)
-    assert len(result.tables["metrics"].query("x.isna()")) == 6 * len(PLANS)
+    assert len(result.tables["metrics"].query("x.isna()")) == 6 * len(launches)
     assert result.folder.report.read_text().count("data:image/png") == 5
     kept = {path.name for path in result.folder.path.iterdir()}
     assert kept == {"notebook.ipynb", "report.html", "result.json", "tables", "logs"}
@@ -66,16 +69,10 @@ def test_with_no_compiler_it_counts_and_says_why_it_ran_nothing(tmp_path, spawn,
     assert "attention_ms" not in set(result.tables["metrics"]["metric"])
 
 
-def test_a_million_tokens_are_counted_and_a_plan_of_ones_own_joins_ours(tmp_path, spawn):
+def test_a_million_tokens_are_counted(tmp_path, spawn):
     spawn(*shown("context_parallel.md", "tokens=1M"), "-p", "batches=2", "--out", "big").finish(0)
     shares = rackbook.load(tmp_path / "big/context_parallel").tables["shares"]
     assert shares["rank"].nunique() == 64
-
-    (tmp_path / "lengths.csv").write_text("length\n100000\n31072\n")
-    (tmp_path / "mine.py").write_text(*blocks("context_parallel.md", "python"))
-    spawn(*shown("context_parallel.md", "mine.py"), *options(timing="never"), "--out=o").finish(0)
-    summary = rackbook.load(tmp_path / "o/context_parallel").tables["summary"]
-    assert set(summary["plan"]) == {*PLANS, "pairs"}
 
 
 def test_the_full_preset_is_the_size_of_attention_gyms_test_bed(cli):

@@ -19,8 +19,10 @@ pytestmark = pytest.mark.slow
 
 
 def trials(rank):
+    import gc
     import sys
 
+    gc.disable()
     sys.modules.update(dict.fromkeys(["pandas", "scipy", "matplotlib", "rackbook.inputs.files"]))
     import numpy as np
     import torch
@@ -78,6 +80,7 @@ def trials(rank):
     attention.attend = lambda q, k, v, mask: plain_attention(q, k.detach() + 0 * k, v, mask)
     found["wrong: gradients"] = errors(small, backward=True)
     rank.record(errors=found)
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +114,12 @@ def test_a_fall_back_to_eager_is_an_error(recorded):
 def test_a_plan_plugs_into_torchs_own_context_parallelism(spawn):
     # Torch compiles the making of its block mask, which here would only cost time.
     Path("start.py").write_text(
-        "import runpy, sys, torch\n"
+        "import gc, runpy, sys\n"
+        "gc.disable()\n"
+        "import torch\n"
         "torch.compiler.set_stance(force_backend='eager')\n"
         "runpy.run_path(sys.argv[1])\n"
+        "gc.freeze()\n"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     example = ROOT / "examples/context_parallel_torch.py"

@@ -39,11 +39,15 @@ def answer(counts: Counts | pd.DataFrame, timings: Timings | None = None) -> str
     times = _times(timings) if timings else {}
     if not timings or name == BASELINE or not {name, BASELINE} <= times.keys():
         return f"{advice}."
+    assert isinstance(counts, Counts)
     verdict = compare(times[name], times[BASELINE]).verdict
     medians = f"{_median(times[name])} compared with {_median(times[BASELINE])}"
-    measured = f"on the typical batch ({medians}; {timings.hardware})"
+    speedups = "{:.2f}× measured and {:.2f}× predicted".format(*_speedups(counts, times))
+    measured = f"on the typical batch ({speedups} for that batch; {medians}; {timings.hardware})"
     if verdict == "better":
         return f"Block counts favour `{name}`, but it ran slower than `{BASELINE}` {measured}."
+    if (batches := counts.study.batch_count) > 1:
+        advice += f" over all {batches:,} batches"
     return f"{advice}, {_VERDICTS[verdict]} {measured}."
 
 
@@ -85,6 +89,12 @@ def _times(timings: Timings) -> dict[str, pd.Series]:
     """Each plan's attention times in ms, from the launches that can be used to compare plans."""
     rows = _valid_launches(timings).query("not launch_bound")
     return {str(name): times for name, times in rows.groupby("plan")["attention_ms"]}
+
+
+def _speedups(counts: Counts, times: dict[str, pd.Series]) -> tuple[float, float]:
+    """The best plan's measured and predicted speedups, both on the typical batch."""
+    measured = times[BASELINE].median() / times[counts.best].median()
+    return measured, counts.plans[BASELINE].imbalance / counts.plans[counts.best].imbalance
 
 
 def _median(times_ms: pd.Series) -> str:
@@ -175,9 +185,9 @@ def _measured_time(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
     text += f" ({timings.label})."
     if name != BASELINE:
         change = compare(times[name], times[BASELINE])
-        predicted = counts.plans[BASELINE].imbalance / counts.plans[name].imbalance
+        measured, predicted = _speedups(counts, times)
         low, high = change.interval
-        certainty = f"95% interval {low:.2f} to {high:.2f}"
+        certainty = f"95% interval of the mean: {low:.2f} to {high:.2f}"
         if min(len(times[name]), len(times[BASELINE])) < MIN_LAUNCHES:
             certainty = f"inconclusive with fewer than {MIN_LAUNCHES} launches"
         elif change.verdict == "inconclusive":
@@ -185,11 +195,14 @@ def _measured_time(counts: Counts, timings: Timings, rows: pd.DataFrame) -> Iter
         elif change.verdict == "better":
             level, certainty = "warning", f"{certainty}, so `{BASELINE}` is faster here"
         text += (
-            f" Its speedup over `{BASELINE}` is {change.ratio:.2f}× (geometric mean; {certainty}). "
+            f" Its speedup over `{BASELINE}` is {measured:.2f}× ({certainty}). "
             f"The block counts of this batch predict {predicted:.2f}×."
         )
     if timings.processes > 1:
-        text += f" Gathering the keys and values adds {_median(rows['gather_ms'])} with any plan."
+        nodes = timings.shares["host"].nunique()
+        where = f"across {nodes:,} nodes" if nodes > 1 else "within one node"
+        text += f" Gathering the keys and values {where} adds {_median(rows['gather_ms'])} with"
+        text += " any plan."
     yield Finding(level, "measured-time", text, [name])
 
 
@@ -248,5 +261,5 @@ def _conditions(counts: Counts, timings: Timings) -> Iterator[Finding]:
     if timings.device == "cpu":
         detail = "Only the forward pass was timed."
         if timings.in_turn:
-            detail += " With more ranks than cores, attention was timed one rank at a time."
+            detail += " With so few cores, attention was timed one rank at a time."
         yield measured_on_cpu(detail)

@@ -22,7 +22,7 @@ QUICK_COMPILE = {
 # For a rough estimate of the run time: the FLOP/s of one core, and the overhead per timed shard.
 _CPU_FLOPS, _SHARD_OVERHEAD_S = 3.5e10, 0.01
 _MAX_CPU_S = 300
-_MIN_CPU_PROCESSES, _MAX_CPU_PROCESSES = 4, 16  # per node
+_MIN_CPU_PROCESSES, _MAX_CPU_PROCESSES = 2, 16  # per node
 
 _SHARES = ["launch", "plan", "rank", "host", "work_blocks", "attention_ms", "gather_ms"]
 _SHARES += ["launch_bound", "complete"]
@@ -135,13 +135,15 @@ def measure(counts: Counts, run: Run) -> Timings:
 
 
 def _fit_ranks(cluster: Cluster, ranks: int) -> None:
-    """Unless `ranks_per_node` is set, start one process per rank, or as many as the nodes fit."""
+    """Unless `ranks_per_node` is set, start one process per rank, or as many as the nodes fit.
+
+    As in a training job, the ranks fill one node before they use the next.
+    """
     if not cluster.job.ranks_per_node:
         cores = cluster.launcher.cpus_per_node
         on_cpu = min(max(cores, _MIN_CPU_PROCESSES), _MAX_CPU_PROCESSES)
         capacity = cluster.per_node if cluster.device == "cuda" else on_cpu
-        nodes = len(cluster.nodes)
-        cluster.per_node = -(-_largest_divisor(ranks, capacity * nodes) // nodes)
+        cluster.per_node = min(capacity, _largest_divisor(ranks, capacity * len(cluster.nodes)))
 
 
 def _largest_divisor(number: int, most: int) -> int:

@@ -4,6 +4,7 @@ A shard is the part of the sequence that a plan gives to one rank. If there are 
 than the plan has ranks, each process times several shards, one after another.
 """
 
+import gc
 import os
 from importlib.util import find_spec
 from itertools import product
@@ -18,6 +19,8 @@ from rackbook.context_parallel.planning.plans import Plan
 from rackbook.inputs.units import format_size
 from rackbook.launch.rank import Rank, hardware
 from rackbook.record.provenance import output_of
+
+_MIN_CORES = 4  # fewer may be hyperthreads of one core, and are shared with the notebook
 
 
 class Shape(NamedTuple):
@@ -40,11 +43,14 @@ def main(rank: Rank, plans: str, processes: int, iterations: int, **shape: Any) 
     if reasons := list(filter(None, _all_gather(own_reason))):
         rank.record(skipped=reasons[0])
         return
+    gc.disable()  # importing the compiler creates many objects and little garbage
     # Imported after the check, because the import fails with an old torch.
     from rackbook.context_parallel.worker.benchmark import Benchmark
 
     benchmark = Benchmark(rank, first, **shape)
     rank.record(compiles=benchmark.compile(first, machine.is_leader), in_turn=machine.turns > 1)
+    gc.freeze()  # otherwise a full garbage collection would slow down some timed calls
+    gc.enable()
     with torch.compiler.set_stance("fail_on_recompile"):
         for name, error in benchmark.check(given).items():
             rank.record(plan=name, error=error)
@@ -70,12 +76,14 @@ class Machine:
         machines: dict[str, dict[int, list[int]]] = {}
         for index, (name, cpus) in enumerate(_all_gather((identity, hardware.cpus()))):
             machines.setdefault(name, {})[index] = cpus
-        oversubscribed = [
-            len(m) for m in machines.values() if len(m) > len(set().union(*m.values()))
+        crowded = [
+            len(processes)
+            for processes in machines.values()
+            if len(set().union(*processes.values())) < max(len(processes), _MIN_CORES)
         ]
         self.processes = len(machines[identity])
         self.is_leader = rank.index == min(machines[identity])
-        self.turns = max(oversubscribed, default=1) if rank.device.type == "cpu" else 1
+        self.turns = max(crowded, default=1) if rank.device.type == "cpu" else 1
         self.turn = list(machines[identity]).index(rank.index) % self.turns
 
 
