@@ -1,7 +1,7 @@
 """Findings from the probe: GPUs that do not respond, and nodes that differ from the rest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rackbook.launch import torch_builds
@@ -88,9 +88,11 @@ _TRAITS: dict[str, tuple[Level, Callable[[Node], object]]] = {
 }
 
 
-def differences(nodes: list[Node]) -> Iterator[Finding]:
+def differences(nodes: list[Node], traits: Iterable[str] = _TRAITS) -> Iterator[Finding]:
+    """Nodes that differ from the majority. A node needs only the fields that `traits` read."""
     on_rdma = any(_ports(node, rdma=True) != "none" for node in nodes)
-    for trait, (level, value_of) in _TRAITS.items():
+    for trait in traits:
+        level, value_of = _TRAITS[trait]
         groups = defaultdict(list)
         for node in nodes:
             groups[str(value_of(node))].append(node)

@@ -120,26 +120,28 @@ def loaded_nccl() -> str | None:
     return None
 
 
-def nvlink_gbit_s() -> list[float]:
-    """Each GPU's active NVLinks together, in one direction."""
-    cards = re.split(r"^GPU \d+:", output_of("nvidia-smi", "nvlink", "--status"), flags=re.M)[1:]
+def nvlink_gbit_s(status: str = "") -> list[float]:
+    """Each GPU's active NVLinks together, in one direction. `status` is saved output, if any."""
+    status = status or output_of("nvidia-smi", "nvlink", "--status")
+    cards = re.split(r"^GPU \d+:", status, flags=re.M)[1:]
     return [round(8 * sum(map(float, re.findall(r": ([\d.]+) GB/s", card)))) for card in cards]
+
+
+def rdma_link(port: Path) -> dict[str, Any]:
+    """Describe a port from its folder, such as /sys/class/infiniband/mlx5_0/ports/1."""
+    layer = read(port / "link_layer")
+    rate = re.match(r"\d+(\.\d+)?", read(port / "rate"))
+    return {
+        "name": f"{port.parents[1].name}:{port.name}",
+        "kind": {"InfiniBand": "infiniband", "Ethernet": "roce"}.get(layer, "rdma"),
+        "up": "ACTIVE" in read(port / "state"),
+        "gbit_s": float(rate[0]) or None if rate else None,
+    }
 
 
 def links(classes: Path = Path("/sys/class")) -> list[dict[str, Any]]:
     """Network ports: `name`, `kind`, whether `up`, and `gbit_s` where the port knows it."""
-    found = []
-    for port in sorted(classes.glob("infiniband/*/ports/*"), key=natural):
-        layer = read(port / "link_layer")
-        rate = re.match(r"[\d.]+", read(port / "rate"))
-        found.append(
-            {
-                "name": f"{port.parents[1].name}:{port.name}",
-                "kind": {"InfiniBand": "infiniband", "Ethernet": "roce"}.get(layer, "rdma"),
-                "up": "ACTIVE" in read(port / "state"),
-                "gbit_s": float(rate[0]) or None if rate else None,
-            }
-        )
+    found = [rdma_link(port) for port in sorted(classes.glob("infiniband/*/ports/*"), key=natural)]
     for port in sorted(classes.glob("net/*"), key=natural):
         physical = (port / "device").exists()
         # Type 1 is Ethernet. Of the virtual ports, only a container's own is of interest.
