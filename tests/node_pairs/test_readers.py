@@ -88,6 +88,12 @@ def test_a_node_that_never_got_to_print_its_name_is_known_by_the_paths(tmp_path,
     assert list(pair_table(verdicts)["verdict"]).count("failed") == 4
 
 
+def test_logs_in_which_every_run_died_are_a_problem(tmp_path):
+    verdicts, found = judge(tmp_path, lambda a, b: log(a, b).partition("# Out of")[0])
+    assert (found.keys(), len(verdicts.sizes)) == ({"failed-pair"}, 0)
+    assert "10 of 10" in answer(verdicts)
+
+
 def test_a_dead_run_of_unknown_nodes_is_still_a_problem(tmp_path):
     _, found = judge(
         tmp_path, lambda a, b: "# nThread 1\n" if a == "gpu-10" else log(a, b), "{number}.out"

@@ -118,7 +118,9 @@ def from_logs(runs: pd.DataFrame, survey: Survey | None = None, run: Run | None 
             columns=["node_a", "node_b", "bytes", "busbw_gb_s"],
         ),
     )
-    verdicts.findings += _slow_elsewhere(finished[~is_kind].assign(nvlink=nvlink), verdicts)
+    verdicts.findings += _slow_elsewhere(
+        finished.assign(nvlink=nvlink[finished.index])[~is_kind], verdicts
+    )
     verdicts.findings += outside_domains(verdicts.nodes, domains)
     return verdicts
 

@@ -183,7 +183,7 @@ def _pairs(verdicts: Verdicts, leads: list[Lead]) -> Iterator[Finding]:
         proven=list(map(verdicts.is_proven, singles)),
         good_ends=[all(map(verdicts.rail_of(it).has_good_link, it.nodes)) for it in singles],
     )
-    with_lead = {pair for lead in leads for pair in lead.pairs}
+    lead_of = {pair: lead.trait.name for lead in leads for pair in lead.pairs}
     alike = ["verdict", "good_ends", "symptom", "proven", "nvlink"]
     for (verdict, good_ends, *_), rows in links.groupby(alike):
         suspects, unit = list(rows["suspect"]), verdicts.unit
@@ -195,8 +195,9 @@ def _pairs(verdicts: Verdicts, leads: list[Lead]) -> Iterator[Finding]:
         )
         if len(pairs) > 1 and (reporter := _only_reporter(rows)):
             text += f"{reporter} reported the failure each time, so read its logs first."
-        elif with_lead.issuperset(pairs):
-            text += "They have something in common: see the lead below."
+        elif lead_of.keys() >= set(pairs):
+            shared = dict.fromkeys(name for pair, name in lead_of.items() if pair in pairs)
+            text += f"Start with what they have in common: {listing(shared)}."
         elif good_ends:
             text += f"These {unit}s are fast with other partners, so check the path between them."
         else:
