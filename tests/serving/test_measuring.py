@@ -16,7 +16,7 @@ import pytest
 
 import rackbook
 from rackbook.serving.analysis.points import request_table
-from rackbook.serving.worker.__main__ import arrivals
+from rackbook.serving.worker.load import arrivals
 from serving.measuring import numbers, outcome
 from serving.mock_server import DONE, Mock, chunk, event, reply, streamed
 from support import running

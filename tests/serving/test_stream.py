@@ -80,6 +80,9 @@ def test_the_first_token_is_any_generated_text_and_never_the_role(delta):
         (b"event: error\ndata: out of memory\n\n" + DONE, "error-event"),
         (b'error: {"message": "out of memory"}\n\n', "error-event"),
         (chunk("abort") + DONE, "error-event"),
+        (chunk("timeout") + DONE, "error-event"),
+        (chunk("cancelled") + DONE, "error-event"),
+        (b"event: error\n\n" + DONE, "error-event"),
         (b"", "truncated"),
         (chunk(content="b")[:40], "truncated"),
         (b"data: {oops\n\n" + DONE, "bad-stream"),
@@ -91,6 +94,35 @@ def test_a_stream_that_began_well_can_still_fail(rest, kind):
     with pytest.raises(StreamError) as caught:
         read(chunk(content="a") + rest)
     assert caught.value.kind == kind
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"event: error\n: worker lost\n\n" + DONE,
+        b": worker lost\r\nevent: error\r\n\r\n" + DONE,
+        b"event: error\n: worker\n: lost\n" + DONE,
+        b"event: error\n: worker lost",
+        b'event: error\ndata: "worker lost"\n\n',
+        chunk({"error": "worker lost"}) + DONE,
+    ],
+)
+def test_dynamos_errors_keep_their_message(rest, size):
+    body = chunk(content="a") + b": keep-alive\n\nevent: metrics\n: {}\n\n" + rest
+    with pytest.raises(StreamError, match=r"^worker lost$") as caught:
+        read(*(body[start : start + size] for start in range(0, len(body), size)))
+    assert caught.value.kind == "error-event"
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "is_refusal"),
+    [(503, "The request queue is full.", True), (503, "engine dead", False), (500, "busy", False)],
+)
+def test_an_error_event_can_be_a_refusal(code, message, is_refusal):
+    with pytest.raises(StreamError) as caught:
+        read(event({"error": {"message": message, "code": code}}))
+    assert caught.value.is_refusal == is_refusal
 
 
 def test_an_answer_with_no_text_is_a_failure():

@@ -65,7 +65,10 @@ COLUMNS = {
     "users": "float64",  # the concurrency in a closed loop, and otherwise the requests in flight
     "max_ttft_ms": "float64",  # the limits behind goodput and `meets_limits`
     "max_itl_ms": "float64",
+    "refusals": "Int64",  # responses such as HTTP 429, whether or not the request was sent again
+    "admission_limit": "Int64",  # the most requests that the server accepts at once
 }
+_NEW_COLUMNS = ("refusals", "admission_limit")
 
 MIN_ACTIVE_SHARE = 0.75  # of the users must have a request in flight
 MAX_CUT_OFF_SHARE = 0.1
@@ -86,6 +89,11 @@ class Measurement(NamedTuple):
 
 def table(rows: Any) -> pd.DataFrame:
     return typed(rows, COLUMNS)
+
+
+def with_new_columns(points: pd.DataFrame) -> pd.DataFrame:
+    """Add the columns that the findings need, and that a table of an earlier version lacks."""
+    return points.assign(**{name: np.nan for name in _NEW_COLUMNS if name not in points})
 
 
 def load_label(
@@ -143,6 +151,33 @@ def _trend(served: pd.DataFrame) -> dict[str, float]:
         "slowdown": last["latency_ms"] / first["latency_ms"],
         "queueing": grown["ttft_ms"] / 1e3 / grown["start_s"] if has_queue else 0,
     }
+
+
+def admission(rows: list[dict[str, Any]], refused_at: list[float]) -> dict[str, int]:
+    """Count the refusals. If they came while the most requests were in flight, that is the limit.
+
+    A limit on the rate of requests or tokens also refuses them when few are in flight.
+    """
+    served = [row for row in rows if "error" not in row]
+    found = {"refusals": len(refused_at)}
+    if refused_at and served:
+        starts, ends = (np.sort([row[edge] for row in served]) for edge in ("start_s", "end_s"))
+
+        def in_flight(times: list[float], share: float) -> int:
+            counts = starts.searchsorted(times, "right") - ends.searchsorted(times, "right")
+            return int(np.quantile(counts, share, method="higher"))
+
+        # Not the maximum: the server frees a place a moment before the client sees the end.
+        most = in_flight([row["start_s"] + row["ttft_ms"] / 1e3 for row in served], 0.95)
+        if 0 < most <= in_flight(refused_at, 0.75):
+            found["admission_limit"] = most
+    return found
+
+
+def admission_limit(points: pd.DataFrame) -> int | None:
+    """The limit that most of these points found, if any did."""
+    limits = points["admission_limit"].mode()
+    return int(limits.max()) if len(limits) else None
 
 
 def users(points: pd.DataFrame) -> pd.Series:
@@ -206,7 +241,11 @@ def derive(points: pd.DataFrame, ttft_ms: float | None, itl_ms: float | None) ->
     unsteady = is_overloaded(points) | (
         points["rate"].notna() & (points["cut_off_share"] > MAX_CUT_OFF_SHARE)
     )
+    # In a closed loop, the users who were refused have no request in the statistics.
+    needed = GOOD_SHARE * points["concurrency"].astype("float64")
+    unsteady |= (points["refusals"].fillna(0) > 0) & (points["in_flight"] < needed)
     meets = meets.mask(faults["buffered"] | (unsteady & meets.fillna(False)))
+    meets = meets.mask(points["admission_limit"].astype("float64") < needed, False)
 
     itl = points["itl_ms_mean"]
     points = points.assign(

@@ -24,7 +24,8 @@ def capacity(
 
     at_top = points.index[-1] == summary.index[-1]  # no higher load was excluded as invalid
     top = launches[launches["load"] == points["load"].iloc[-1]]
-    has_headroom = at_top and not (is_overloaded(top) | top["fault"].isin(["failed"])).any()
+    is_full = is_overloaded(top) | top["fault"].isin(["failed"]) | (top["refusals"].fillna(0) > 0)
+    has_headroom = at_top and not is_full.any()
     yield _knee(name, points, has_headroom)
     if limits:
         yield _limits(name, points, limits, at_top)

@@ -3,10 +3,16 @@
 import pandas as pd
 
 from rackbook.inputs.units import format_number
-from rackbook.prose import listing
+from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, at_most
 from rackbook.serving.analysis import frontier
-from rackbook.serving.analysis.points import Measurement, request_table, valid
+from rackbook.serving.analysis.points import (
+    Measurement,
+    admission_limit,
+    request_table,
+    valid,
+    with_new_columns,
+)
 from rackbook.serving.analysis.summary import latency_limits, summarize
 from rackbook.serving.findings.capacity import capacity
 from rackbook.serving.findings.comparison import comparison, unlike_loads
@@ -30,8 +36,8 @@ def explain(measured: Measurement | pd.DataFrame, sweep: Sweep | None = None) ->
     """
     if not isinstance(measured, Measurement):
         measured = Measurement(measured, request_table([]), [])
-    launches, requests = measured.launches.reset_index(drop=True), measured.requests
-    summary = summarize(launches)
+    launches = with_new_columns(measured.launches).reset_index(drop=True)
+    summary, requests = summarize(launches), measured.requests
     limits = latency_limits(summary, sweep)
     found = list(measured.findings)
     for name, rows in launches.groupby("deployment", sort=False):
@@ -58,6 +64,11 @@ def answer(measured: Measurement | pd.DataFrame, sweep: Sweep | None = None) -> 
         return "No load gave a valid measurement, so the throughput is unknown."
     if len(invalid := summary.drop(valid(summary).index)):
         result += f"; {len(invalid):,} of {len(summary):,} loads had no valid result"
+    limited = with_new_columns(launches).dropna(subset="admission_limit")
+    if len(names := limited["deployment"].unique()) == 1:
+        result += (
+            f"; {names[0]} admits at most {count(admission_limit(limited) or 0, 'request')} at once"
+        )
     return f"{result[0].upper()}{result[1:]}."
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from rackbook.serving.analysis.points import (
     MAX_CUT_OFF_SHARE,
     MIN_ACTIVE_SHARE,
     TEMPLATE_TOKENS,
+    admission_limit,
     is_overloaded,
 )
 from rackbook.serving.findings.phrases import loads
@@ -28,7 +30,9 @@ def sanity_checks(name: str, rows: pd.DataFrame, requests: pd.DataFrame) -> Iter
     if len(cut := rows[~rows["complete"]]):
         detail = f"It measured {name} at {loads(cut)}, and is excluded from the conclusions."
         yield replace(incomplete("warning", detail), subjects=[name])
-    found = (*_failures(rows, requests), *_timing(rows), *_load(rows), *_lengths(rows))
+    found = chain(
+        _failures(rows, requests), _refusals(rows), _timing(rows), _load(rows), _lengths(rows)
+    )
     for level, code, text in found:
         yield Finding(level, code, f"{name}: {text}", [name])
 
@@ -56,6 +60,30 @@ def _failures(rows: pd.DataFrame, requests: pd.DataFrame) -> Checks:
             "latency are both too low. Measure for longer."
         )
         yield "warning", "cut-off", text
+
+
+def _refusals(rows: pd.DataFrame) -> Checks:
+    if (refused := rows[rows["refusals"].fillna(0) > 0]).empty:
+        return
+    text = f"It refused {count(refused['refusals'].sum(), 'attempt')} at {loads(refused)}."
+    if refused["rate"].isna().all():
+        text += (
+            " Refused users waited before they tried again, so the load was lower than requested."
+        )
+    if limit := admission_limit(refused):
+        text = (
+            f"the server admits at most {count(limit, 'request')} at once. {text} To measure "
+            "higher loads, raise the limit of the server or its gateway."
+        )
+        if (refused["rate"].isna() & (refused["in_flight"] < MIN_ACTIVE_SHARE * limit)).any():
+            text += " The waits left the server partly idle, so throughput is too low."
+        yield "warning", "admission-limit", text
+    else:
+        text = (
+            f"the server turned requests away. {text} Check for a rate limit, and for other "
+            "clients of the server."
+        )
+        yield "warning", "refused", text
 
 
 def _timing(rows: pd.DataFrame) -> Checks:
@@ -89,6 +117,7 @@ def _load(rows: pd.DataFrame) -> Checks:
     filled = usable["in_flight"] / usable["concurrency"].astype("float64")
     filled = filled.where(usable["errors"].fillna(0) == 0)  # other tools time no failed request
     filled = filled.fillna((usable["requests"] / usable["concurrency"]).astype("float64"))
+    filled = filled.where(usable["refusals"].fillna(0) == 0)  # these have their own warning
     if len(thin := usable[(filled < MIN_ACTIVE_SHARE) & usable["rate"].isna()]):
         users = thin.loc[worst := filled[thin.index].idxmin(), "concurrency"]
         text = (

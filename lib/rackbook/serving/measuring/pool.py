@@ -25,7 +25,7 @@ class Clients:
 
     def __init__(self, number: int, timeout: float) -> None:
         command = [sys.executable, "-P", "-m", "rackbook.serving.worker"]
-        self._timeout = timeout
+        self.timeout = timeout
         self._workers = [processes.spawn(command, os.environ) for _ in range(number)]
         self._lines = processes.lines(self._workers)
 
@@ -50,8 +50,9 @@ class Clients:
         gap: float = 0,
         seed: str = "",
     ) -> Row:
-        """Send the prompts with these `numbers`. Return the highest CPU use and lag of a process.
+        """Send the prompts with these `numbers`.
 
+        Returns the highest CPU use and lag of a process, and the times of the server's refusals.
         Users start `gap` seconds apart. `seed` sets the arrival times of an open loop.
         """
         sharing = min(len(self._workers), load.concurrency or len(numbers), len(numbers))
@@ -66,7 +67,8 @@ class Clients:
             "processes": sharing,
         }
         shares = self._ask([task | {"process": n} for n in range(sharing)], on_rows)
-        return {f"client_{name}": max(s[name] for s in shares) for name in ("cpu", "lag_ms")}
+        worst = {f"client_{name}": max(s[name] for s in shares) for name in ("cpu", "lag_ms")}
+        return worst | {"refused_at": [time for share in shares for time in share["refused_at"]]}
 
     def _ask(
         self,
@@ -78,7 +80,7 @@ class Clients:
         for worker, task in zip(self._workers, tasks, strict=False):
             assert worker.stdin
             with suppress(BrokenPipeError):
-                worker.stdin.write(orjson.dumps(task | {"timeout": self._timeout}) + b"\n")
+                worker.stdin.write(orjson.dumps(task | {"timeout": self.timeout}) + b"\n")
                 worker.stdin.flush()
         answers: list[Row] = []
         heard, said = time.monotonic(), ""
@@ -95,6 +97,6 @@ class Clients:
             ended = [worker.returncode for worker in self._workers if worker.poll() is not None]
             if ended:
                 raise Error(f"a client process {processes.describe_exit(ended[0])}. {said}".strip())
-            if time.monotonic() - heard > grace_s + self._timeout:
+            if time.monotonic() - heard > grace_s + self.timeout:
                 raise Error("the client processes stopped responding. Check this machine's load.")
         return answers

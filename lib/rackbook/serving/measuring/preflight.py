@@ -49,7 +49,11 @@ def check(
     # llama-server offers keep-alive and then closes the connection, which fails the next request.
     # With other servers, reuse connections: new ones would add the accept queue's delay to TTFT.
     time.sleep(_CLOSE_S)
-    accepted = replace(accepted, keep_alive=clients.models(accepted)["reused"])
+    accepted = replace(
+        accepted,
+        keep_alive=clients.models(accepted)["reused"],
+        sends_finish_reason=bool(row.get("finish_reason")),
+    )
 
     findings = []
     if listed and endpoint.model not in listed:
@@ -77,6 +81,11 @@ def _negotiate(endpoint: Endpoint, clients: Clients, prompts: Prompts) -> tuple[
             for _ in range(_TRIES):
                 number = next(numbers)
                 clients.run(trial, prompts, Load(1), range(number, number + 1), rows.extend)
+                if rows[-1].get("retry_after_s", 0) > clients.timeout:
+                    raise Error(
+                        f"the server at {endpoint.base} asks for a longer wait than `timeout`: "
+                        f"{rows[-1]['message']}. Try again later, or raise `timeout`."
+                    )
                 if not _is_transient(rows[-1]):
                     break
             named = any(name in rows[-1].get("message", "") for name in optional)

@@ -136,6 +136,7 @@ class Sweeper:
                 count_tokens(rows, fresh, self._tokenizer)
                 requests = points.request_table([key | row for row in rows])
                 point |= points.statistics(requests)
+                point |= points.admission(rows, point.pop("refused_at", []))
                 point |= points.goodput(requests, sweep.max_ttft_ms, sweep.max_itl_ms)
                 self.points.append(point)
                 self._requests.append(requests)

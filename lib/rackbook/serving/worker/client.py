@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import re
+from collections.abc import Mapping
 from contextlib import suppress
-from time import monotonic
+from email.utils import mktime_tz, parsedate_tz
+from time import monotonic, time
 from typing import Any
 
 import aiohttp
@@ -62,7 +65,10 @@ class Client:
         return answer | {"reused": self._connections == before}
 
     async def send(self, prompt: Prompt, due: float | None = None) -> Row:
-        """Time one request from when it was `due`, so that a late start does not hide queueing."""
+        """Time one request from when it was `due`, so that a late start does not hide queueing.
+
+        If the server refused to start the request, the row has `retry_after_s`, which may be 0.
+        """
         endpoint, asked = self.endpoint, prompt.output_tokens or 1
         content = prompt.messages if endpoint.api == "chat" else prompt.text
         body = orjson.dumps(endpoint.request(content, asked))
@@ -72,9 +78,12 @@ class Client:
         try:
             await self._receive(body, stream, 2 * asked + _SPARE_CHUNKS)
         except (StreamError, aiohttp.ClientError, OSError) as error:
+            if isinstance(error, StreamError) and error.is_refusal and not stream.pieces:
+                row["retry_after_s"] = error.retry_after_s
             return row | self._failure(error) | {"end_s": monotonic(), "chunks": len(stream.pieces)}
         details = stream.usage.get("prompt_tokens_details")
-        reasoning = _count(stream.usage.get("completion_tokens_details"), "reasoning_tokens") or 0
+        reasoning = _count(stream.usage.get("completion_tokens_details"), "reasoning_tokens")
+        reasoning = reasoning or _count(stream.usage, "reasoning_tokens") or 0  # older SGLang
         # Some servers stream reasoning as content. Then chunks outnumber the non-reasoning tokens.
         counted = _count(stream.usage, "completion_tokens") or 0
         shown = stream.shows_reasoning or len(stream.pieces) > counted - reasoning
@@ -119,6 +128,9 @@ class Client:
                     raise StreamError("bad-stream", "the response is far longer than max_tokens")
                 data = await response.content.readany()
             stream.close(monotonic())
+            # A front end may still send [DONE] after its engine dropped the request.
+            if self.endpoint.sends_finish_reason and not stream.finish_reason:
+                raise StreamError("truncated", "the stream ended without a finish reason")
             if self.endpoint.keep_alive:  # only a drained connection is reused
                 deadline.reschedule(None)
                 with suppress(aiohttp.ClientError, OSError):
@@ -148,7 +160,20 @@ async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
     if 300 <= response.status < 400:  # not followed, so the key goes to no other host
         raise StreamError("redirect", response.headers.get("Location", "").partition("?")[0])
     if response.status != 200:
-        raise StreamError(f"http-{response.status}", error_message(await _read(response)))
+        message, wait_s = error_message(await _read(response)), retry_after(response.headers)
+        message += f" (retry after {wait_s:,g} s)" if wait_s else ""
+        raise StreamError(f"http-{response.status}", message, response.status, wait_s)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that Retry-After asks for. It holds a number, or a date on the server's clock."""
+    text = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?", text):
+        return float(text)
+    until, now = parsedate_tz(text), parsedate_tz(headers.get("Date", ""))
+    with suppress(ValueError, OverflowError):
+        return until and max(0, mktime_tz(until) - (mktime_tz(now) if now else time()))
+    return None
 
 
 async def _read(response: aiohttp.ClientResponse) -> bytes:

@@ -73,6 +73,7 @@ class Endpoint:
     body: dict[str, Any] = field(default_factory=dict, repr=False)
     refused: list[str] = field(default_factory=list)  # optional fields that the server rejects
     keep_alive: bool = True
+    sends_finish_reason: bool = False
 
     def url(self, route: str | None = None) -> str:
         url = self.base + (route or _ROUTES[self.api]) + (self.query and f"?{self.query}")

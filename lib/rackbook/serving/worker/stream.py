@@ -1,19 +1,28 @@
 """Parsing the server-sent events of one streamed response into times and counts."""
 
+import re
 from typing import Any
 
 import orjson
 
 _BURST_S = 0.0003  # no engine decodes this fast, so closer chunks were delivered together
 _MAX_EVENT_BYTES = 16 << 20
+# "timeout" and "cancelled" are TensorRT-LLM's and Dynamo's.
+_FAILED_REASONS = ("error", "abort", "timeout", "cancelled")
+_FULL = re.compile(r"queue|overload|busy|capacity|too many|no slot", re.I)
 
 
 class StreamError(Exception):
     """A failed request. `kind` goes into the `error` column of the requests table."""
 
-    def __init__(self, kind: str, message: str) -> None:
+    def __init__(
+        self, kind: str, message: str, status: Any = None, retry_after_s: float | None = None
+    ) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.retry_after_s = kind, retry_after_s or 0
+        # Dynamo refuses with 529, and SGLang with 503. But 503 can also mean that a server is down.
+        says_full = retry_after_s is not None or bool(_FULL.search(message))
+        self.is_refusal = status in (429, 529) or (status == 503 and says_full)
 
 
 class Stream:
@@ -30,6 +39,7 @@ class Stream:
         self.done = False
         self._closing = False  # a final chunk has arrived (some servers send no [DONE])
         self._rest = self._data = b""  # an unfinished line, and an unfinished event
+        self._comments: list[bytes] = []  # of the unfinished event
         self._after_return = self._is_error = False
 
     def feed(self, data: bytes, now: float) -> None:
@@ -38,7 +48,7 @@ class Stream:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
-            if line or self._data:
+            if line or self._data or self._is_error or self._comments:
                 self._line(line, now)
         if len(self._rest) + len(self._data) > _MAX_EVENT_BYTES:
             raise StreamError("bad-stream", "an event is over 16 MiB long")
@@ -74,13 +84,19 @@ class Stream:
             raise StreamError("error-event", value.decode(errors="replace"))
         elif not line:
             text, self._data = self._data.decode(errors="replace").strip(), b""
+            if self._is_error:  # Dynamo sends no data, and puts the message in a comment
+                text = text or b" ".join(self._comments).decode(errors="replace")
+                raise StreamError("error-event", text or "an error event without a message")
             if text:
-                raise StreamError("error-event" if self._is_error else "bad-stream", text)
+                raise StreamError("bad-stream", text)
+            self._comments.clear()
+        elif not name:
+            self._comments = [*self._comments[-9:], value.strip()]
 
     def _event(self, event: Any, now: float) -> None:
         try:
             if self._is_error or event.get("error") or event.get("object") == "error":
-                raise StreamError("error-event", error_message(event))
+                raise StreamError("error-event", error_message(event), _error_code(event))
             choices = event.get("choices")
             if usage := event.get("usage"):
                 self.usage = dict(usage)
@@ -106,13 +122,21 @@ class Stream:
             self.ended = now
         if reason := choice.get("finish_reason"):
             self.finish_reason, self._closing = str(reason), True
-            if reason in ("error", "abort"):
+            if isinstance(reason, dict):  # Dynamo: {"error": "the message"}
+                raise StreamError("error-event", error_message(reason))
+            if reason in _FAILED_REASONS:
                 raise StreamError("error-event", f"the server ended the response with {reason!r}")
 
 
 def _calls_text(delta: dict[str, Any]) -> str:
     functions = (call.get("function") or {} for call in delta.get("tool_calls") or ())
     return "".join(f"{it.get('name') or ''}{it.get('arguments') or ''}" for it in functions)
+
+
+def _error_code(event: Any) -> Any:
+    """vLLM, SGLang and llama.cpp put an HTTP status in an error event, after answering 200."""
+    details = event.get("error", event) if isinstance(event, dict) else None
+    return details.get("code") if isinstance(details, dict) else None
 
 
 def error_message(body: Any) -> str:
