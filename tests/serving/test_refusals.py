@@ -17,6 +17,7 @@ FULL = streamed(event({"error": {"message": "The request queue is full.", "code"
 @pytest.mark.parametrize(
     ("refusal", "users", "processes"), [(reply(429), 4, 1), (FULL, 12, 2)], ids=["429", "SGLang"]
 )
+@pytest.mark.slow
 def test_refused_users_use_up_no_requests_and_the_limit_is_reported(
     refusal, users, processes, monkeypatch
 ):
@@ -32,6 +33,7 @@ def test_refused_users_use_up_no_requests_and_the_limit_is_reported(
     assert numbers(answer(found.launches))[-1] == 3
 
 
+@pytest.mark.slow
 def test_retry_after_is_honoured_in_the_first_check_and_within_and_between_phases():
     times = []
 
@@ -47,6 +49,7 @@ def test_retry_after_is_honoured_in_the_first_check_and_within_and_between_phase
 
 
 @pytest.mark.parametrize("headers", [[], ["Retry-After: 3600"]])
+@pytest.mark.slow
 def test_a_server_that_refuses_everything_is_soon_left_alone(headers):
     with Mock(fault=lambda it: reply(429, b"quota", *headers) if it.number else None) as mock:
         found = outcome(url=mock.url, concurrency="4,8", requests=1000)

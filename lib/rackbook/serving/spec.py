@@ -109,7 +109,7 @@ class Sweep:
         None, "GPUs per deployment, prefill and decode together: 8, or one=8,other=16."
     )
     results: Files | None = parameter(
-        None, "Earlier runs, or files of genai-perf, aiperf, guidellm or vllm bench serve."
+        None, "Earlier runs, or files of aiperf, genai-perf, guidellm, vLLM or SGLang."
     )
     concurrency: tuple[Annotated[int, between(1, 65_536)], ...] = parameter(
         "1,2,4", "Numbers of users. Each user has one request in flight at a time."

@@ -67,11 +67,14 @@ COLUMNS = {
     "max_itl_ms": "float64",
     "refusals": "Int64",  # responses such as HTTP 429, whether or not the request was sent again
     "admission_limit": "Int64",  # the most requests that the server accepts at once
+    "peak_rate": "float64",  # only if another tool changed the rate during the point
+    "text_tokens": "float64",  # output tokens, as another tool counted them again in the text
 }
-_NEW_COLUMNS = ("refusals", "admission_limit")
+_NEW_COLUMNS = ("refusals", "admission_limit", "peak_rate", "text_tokens")
 
 MIN_ACTIVE_SHARE = 0.75  # of the users must have a request in flight
 MAX_CUT_OFF_SHARE = 0.1
+MIN_BUFFERED_TOKENS = 4  # a shorter response may well arrive at once
 TEMPLATE_TOKENS = 64  # a chat template adds up to about this many tokens to every prompt
 
 _BUSY_CPU = 0.85
@@ -120,7 +123,9 @@ def statistics(requests: pd.DataFrame) -> dict[str, Any]:
     """Aggregate one point's requests. Failed requests add time, but no tokens or latencies."""
     good, seconds = requests[requests["error"].isna()], requests["end_s"].max()
     bursts = good["bursts"]
-    buffered = (good["chunks"] >= 3 * bursts) | ((bursts == 1) & (good["output_tokens"] >= 4))
+    buffered = (good["chunks"] >= 3 * bursts) | (
+        (bursts == 1) & (good["output_tokens"] >= MIN_BUFFERED_TOKENS)
+    )
     return {
         "requests": len(requests),
         "errors": len(requests) - len(good),
@@ -241,6 +246,7 @@ def derive(points: pd.DataFrame, ttft_ms: float | None, itl_ms: float | None) ->
     unsteady = is_overloaded(points) | (
         points["rate"].notna() & (points["cut_off_share"] > MAX_CUT_OFF_SHARE)
     )
+    unsteady |= points["peak_rate"].notna()
     # In a closed loop, the users who were refused have no request in the statistics.
     needed = GOOD_SHARE * points["concurrency"].astype("float64")
     unsteady |= (points["refusals"].fillna(0) > 0) & (points["in_flight"] < needed)

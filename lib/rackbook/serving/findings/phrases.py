@@ -8,9 +8,15 @@ from rackbook.serving.analysis.frontier import SPEED
 
 
 def loads(rows: pd.DataFrame) -> str:
-    """`concurrency 8 and 16`, or `request rate 2/s and 4/s`."""
-    kind = "request rate" if rows["rate"].notna().all() else "concurrency"
-    return f"{kind} {listing(rows['load'].unique())}"
+    """`concurrency 8 and 16`, `request rate 2/s and 4/s`, or `≈37 requests in flight`."""
+    labels = rows["load"].unique()
+    if all(label == "?" for label in labels):
+        return "an unknown load"
+    if all(label.startswith("≈") for label in labels):
+        return f"{listing(labels)} requests in flight"
+    if rows["rate"].notna().all() or all("/s" in label for label in labels):
+        return f"request rate {listing(labels)}"
+    return f"{'concurrency' if rows['concurrency'].notna().all() else 'load'} {listing(labels)}"
 
 
 def load(point: pd.Series) -> str:

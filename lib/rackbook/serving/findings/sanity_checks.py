@@ -21,6 +21,7 @@ from rackbook.serving.findings.phrases import loads
 
 _TOLERANCE = 0.1  # of a length, compared with the requested one
 _MAX_DRAIN_SHARE = 0.15
+_MIN_TEXT_SHARE = 0.75  # special tokens have no text, so the two counts always differ a little
 
 Checks = Iterator[tuple[Level, str, str]]  # level, code and text
 
@@ -109,6 +110,8 @@ def _timing(rows: pd.DataFrame) -> Checks:
                 "buffering off (in nginx, `proxy_buffering off`), or measure the server directly. "
                 "If the server uses speculative decoding, raise `output_tokens`."
             )
+            if held["tool"].fillna("rackbook").ne("rackbook").any():
+                text += " Also check that the tool ran with streaming on."
         yield "warning", "buffered-stream", text
 
 
@@ -127,12 +130,24 @@ def _load(rows: pd.DataFrame) -> Checks:
         )
         yield "warning", "concurrency-not-reached", text
     if len(behind := usable[is_overloaded(usable)]):
+        if pd.notna(slowdown := behind["slowdown"].max()):
+            sign = f"The last requests took up to {slowdown:.1f} times as long as the first ones"
+        else:
+            sign = (
+                f"It completed at most {format_number(behind['requests_per_s'].max())} requests/s"
+            )
         text = (
-            f"the server cannot keep up at {loads(behind)}. The last requests took up to "
-            f"{behind['slowdown'].max():.1f} times as long as the first ones. A longer run would "
-            "show even higher latency."
+            f"the server cannot keep up at {loads(behind)}. {sign}. A longer run would show even "
+            "higher latency."
         )
         yield "warning", "overloaded", text
+    if len(ramps := usable.dropna(subset="peak_rate")):
+        text = (
+            f"the load changed during the run ({loads(ramps)}). The results are averages over all "
+            "rates, so they do not show whether the server sustains the highest one. Measure each "
+            "rate separately."
+        )
+        yield "warning", "varying-load", text
     # After the last arrival, the client waits about one latency for the remaining responses.
     draining = (usable["in_flight"] / usable["requests"].astype("float64")).where(
         usable["rate"] > 0
@@ -177,6 +192,15 @@ def _lengths(rows: pd.DataFrame) -> Checks:
             "counted them, throughput is too high and inter-token latency too low by that ratio."
         )
         yield "warning", "long-outputs", text
+
+    if len(empty := rows[rows["text_tokens"] < _MIN_TEXT_SHARE * rows["output_tokens"]]):
+        counted, seen = map(format_number, empty[["output_tokens", "text_tokens"]].mean())
+        text = (
+            f"at {loads(empty)}, the tool counted {counted} tokens per response, but the text had "
+            f"only {seen}. If the responses ended early, throughput is too high by that ratio. "
+            "Check that the server supports `ignore_eos`."
+        )
+        yield "warning", "short-outputs", text
 
     asked = rows["asked_input_tokens"]
     extra = rows["input_tokens"] - asked

@@ -67,13 +67,12 @@ def choose_device(asked: str) -> str:
     if asked == "cpu" or (asked == "auto" and not hardware.gpus_on_bus()):
         return "cpu"
     test = "import torch; torch.ones(1, device='cuda')"
-    if not subprocess.run([sys.executable, "-c", test], capture_output=True).returncode:
-        return "cuda"
-    if asked == "cuda":
+    if subprocess.run([sys.executable, "-c", test], capture_output=True).returncode:
         raise Error(
-            "`device` is cuda, but no GPU works here. Check nvidia-smi, or use `-p device=cpu`."
+            "no GPU responds for the small model. Check `nvidia-smi`, and that torch is a CUDA "
+            "build. To measure CPUs instead, set `-p device=cpu`."
         )
-    return "cpu"
+    return "cuda"
 
 
 def command(model: str, device: str, tokens: int) -> list[str]:

@@ -117,7 +117,7 @@ class Sweeper:
             return clients.run(endpoint, fresh, load, numbers, take, gap=gap, seed=seed)
 
         key = {"deployment": endpoint.name, "load": points.load_label(*load), "launch": launch}
-        point = key | load._asdict() | {"model": endpoint.model, "tool": "rackbook"}
+        point: Row = key | load._asdict() | {"model": endpoint.model, "tool": "rackbook"}
         # The URL's path may hold a token, and a cell may display this table before it is saved.
         point |= {"source": Secrets({"url": endpoint.base}).hide(endpoint.base), "complete": False}
         if not sweep.prompts:

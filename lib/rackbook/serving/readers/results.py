@@ -1,4 +1,4 @@
-"""Reading the `results` parameter, and grouping the points that it holds into deployments."""
+"""Reading the `results` parameter: earlier runs, and the files of other tools."""
 
 import re
 from collections import Counter
@@ -15,12 +15,10 @@ from rackbook.record import earlier
 from rackbook.record.findings import Finding
 from rackbook.record.result import Result, load
 from rackbook.serving.analysis import points
-from rackbook.serving.analysis.frontier import load_values
-from rackbook.serving.readers import deployment_names, formats
-from rackbook.serving.readers.formats import Point
+from rackbook.serving.readers import deployment_names, formats, sweeps
+from rackbook.serving.readers.fields import Point
 from rackbook.serving.spec import Sweep
 
-_SETTING = ("tool", "model", "asked_input_tokens", "asked_output_tokens")
 _SUMS = re.compile(r"profile_export_aiperf_.*|summary\.csv")
 
 
@@ -44,19 +42,20 @@ def import_results(sweep: Sweep, taken: Sequence[str] = ()) -> tuple[pd.DataFram
             rows += _saved(folder, turns, sweep)
         except UsageError as error:
             damaged[folder] = str(error).partition(". ")[0]
-    rows += _deployments({path: found for path, found in read.items() if _is_original(path, read)})
+    rows += sweeps.deployments({path: it for path, it in read.items() if _is_original(path, read)})
     if not rows:
         raise UsageError(
             f"results: found no results in {listing([*damaged.values(), *read, *runs], 4)}. Give a "
-            "run folder of this notebook, or the JSON files of genai-perf, aiperf, guidellm or "
-            "`vllm bench serve`."
+            "run folder of this notebook, or the JSON files of genai-perf, aiperf, guidellm, "
+            "`vllm bench serve` or SGLang's bench_serving."
         )
     # A run that itself read results holds copies of them, without their requests.
     together = pd.concat([part.assign(part=number) for number, part in enumerate(rows)])
     together["rank"] = together["part"] + len(rows) * together["good_share"].notna()
     copies = together.groupby(["source", "load", "output_tokens_per_s"], dropna=False)["rank"]
     together = together[together["rank"] == copies.transform("max")]
-    return points.table(_with_unique_names(together, taken)), list(_skipped_files(read, damaged))
+    named = _with_unique_names(together, taken)
+    return points.table(named), [*_skipped_files(read, damaged), *sweeps.joined(named)]
 
 
 def _is_original(path: Path, read: dict[Path, list[Point]]) -> bool:
@@ -74,7 +73,7 @@ def _saved(folder: Path, turns: list[Path], sweep: Sweep) -> list[pd.DataFrame]:
     parts = [_with_new_goodput(load(turn), sweep) for turn in turns]
     rows = [row | {"launch": row["launch"] + n} for n, part in enumerate(parts) for row in part]
     place = folder.parent.name if folder.name == load(folder).notebook else folder.name
-    return [points.table(rows).assign(place=place)] if rows else []
+    return [points.table(rows).assign(place=place, is_joined=False)] if rows else []
 
 
 def _with_new_goodput(run: Result, sweep: Sweep) -> list[dict[str, Any]]:
@@ -91,37 +90,6 @@ def _with_new_goodput(run: Result, sweep: Sweep) -> list[dict[str, Any]]:
         row | good.get(tuple(row[name] for name in points.POINT), {})
         for row in launches.to_dict("records")
     ]
-
-
-def _deployments(read: dict[Path, list[Point]]) -> list[pd.DataFrame]:
-    """Group files into one deployment if their paths differ only in the load.
-
-    A load that appears twice starts a new deployment, because it may come from another server. The
-    exception is a file that its tool marks as a repeat.
-    """
-    groups: dict[tuple[object, ...], list[Point]] = {}
-    seen: Counter[tuple[object, ...]] = Counter()
-    for path, found in read.items():
-        launch = deployment_names.repeat(path) or 0
-        for point in found:
-            load = (point.get("concurrency"), point.get("rate"))
-            if "in_flight" not in point and {"requests_per_s", "latency_ms_mean"} <= point.keys():
-                point["in_flight"] = point["requests_per_s"] * point["latency_ms_mean"] / 1e3
-            label = points.load_label(*load, point.get("in_flight"))
-            own = (load, point.get("requests")) if len(found) == 1 else ((), None)
-            parts = deployment_names.deployment_path(path, *own)
-            key = (parts, *(str(point.get(name)) for name in _SETTING))
-            seen[key, label, launch] += 1
-            about = {"load": label, "source": str(path), "launch": launch}
-            groups.setdefault((*key, seen[key, label, launch]), []).append(
-                {"complete": True} | point | about
-            )
-    names = deployment_names.shortest_names([key[0] for key in groups if isinstance(key[0], tuple)])
-    tables = [
-        points.table(rows).assign(deployment=name, place=rows[0]["tool"])
-        for rows, name in zip(groups.values(), names, strict=True)
-    ]
-    return [table.loc[load_values(table).sort_values(kind="stable").index] for table in tables]
 
 
 def _with_unique_names(rows: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-_BURST_S = 0.0003  # no engine decodes this fast, so closer chunks were delivered together
+BURST_S = 0.0003  # no engine decodes this fast, so closer chunks were delivered together
 _MAX_EVENT_BYTES = 16 << 20
 # "timeout" and "cancelled" are TensorRT-LLM's and Dynamo's.
 _FAILED_REASONS = ("error", "abort", "timeout", "cancelled")
@@ -115,7 +115,7 @@ class Stream:
         if text := text or delta.get("refusal") or _calls_text(delta):
             if not self.pieces:
                 self.first = now
-            self.bursts += not self.pieces or now - self.last > _BURST_S
+            self.bursts += not self.pieces or now - self.last > BURST_S
             self.pieces.append(str(text))
             self.last = now
         if not self.finish_reason:
