@@ -47,8 +47,7 @@ _SAME_SERIES = 0.7  # the slowest run of a series reaches at least this share of
 
 
 def make_table(rows: Any) -> pd.DataFrame:
-    absent = {"launch": 0, "count": 0, "node_set": 1, "launch_bound": False, "mixed": False}
-    table = typed(rows, COLUMNS, **absent)
+    table = typed(rows, COLUMNS, launch=0, count=0, node_set=1, launch_bound=False, mixed=False)
     return table.fillna(dict.fromkeys(["dtype", "reduction", "root", "hosts", "gpu"], ""))
 
 

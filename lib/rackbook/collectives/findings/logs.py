@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rackbook.collectives.analysis.tables import UNKNOWN
 from rackbook.collectives.readers.identification import LoggedRun, group_size
+from rackbook.collectives.readers.logs import has_wrong_values
 from rackbook.inputs.units import format_size
 from rackbook.prose import listing
 from rackbook.record.findings import Finding, at_most
@@ -42,17 +43,10 @@ def separate_copies(label: str) -> Finding:
 
 
 def _name(run: LoggedRun) -> str:
-    rows = [row for row in run.section.rows if run.section.results(row)]
+    rows = run.section.readable_rows
     details = [run.collective] if run.collective != UNKNOWN else []
     details += [f"last size {format_size(rows[-1].bytes)}"] if rows else []
     return f"run {run.index + 1}" + (f" ({', '.join(details)})" if details else "")
-
-
-def _counts_wrong(run: LoggedRun) -> bool:
-    section = run.section
-    counts = (cells[3] for row in section.rows for cells in section.results(row).values())
-    counted = "#wrong" in (section.columns or []) and not section.mixed
-    return counted and any(cell not in ("0", "N/A") for cell in counts)
 
 
 def _malformed(label: str, runs: list[LoggedRun]) -> Iterator[Finding]:
@@ -64,7 +58,7 @@ def _malformed(label: str, runs: list[LoggedRun]) -> Iterator[Finding]:
             text = f"{label}: the list of ranks has gaps or does not match the bus bandwidth, so "
             text += "the run is not compared with other results. Provide the complete log."
             yield Finding("warning", "partial-log", text, [label])
-        if section.average is not None and not any(map(section.results, section.rows)):
+        if section.average is not None and not section.readable_rows:
             text = f"{label}: no row of {_name(run)} could be read. Provide the unedited log."
             yield Finding("problem", "unreadable-run", text, [label])
         if section.average is not None and section.error and not section.out_of_bounds:
@@ -109,6 +103,6 @@ def _setup(label: str, runs: list[LoggedRun], rdma: bool) -> Iterator[Finding]:
         if section.size_limit:
             text = f"{label}: sizes over {format_size(section.size_limit)} did not fit in memory."
             yield Finding("info", "size-skipped", text, [label])
-        if section.out_of_bounds and not _counts_wrong(run):
+        if section.out_of_bounds and (section.mixed or not has_wrong_values(run)):
             text = f"{label}: {run.collective} failed the correctness check of nccl-tests."
             yield Finding("problem", "wrong-values", f"{text} Do not trust its results.", [label])

@@ -11,7 +11,7 @@ import pandas as pd
 from rackbook.collectives.findings.logs import run_findings
 from rackbook.collectives.readers.identification import group_size, runs_in
 from rackbook.collectives.readers.logs import rows_of
-from rackbook.collectives.readers.parser import Log, Parser, parse_file
+from rackbook.collectives.readers.parser import Parser, Section, parse_file
 from rackbook.collectives.spec import Sweep
 from rackbook.errors import Error, UsageError
 from rackbook.inputs.nccl_conventions import DTYPES
@@ -133,7 +133,7 @@ class Binaries:
                 for batch in _output(process, parser, self._cluster.job.timeout, log):
                     print(*batch, sep="\n", file=raw, flush=True)
                     parser.feed(batch)
-                    self._check_ranks(Log(log, parser.sections), binary)
+                    self._check_ranks(parser.sections, binary, log)
         finally:
             processes.stop([process])
         section = parser.sections[0] if parser.sections else None
@@ -147,22 +147,22 @@ class Binaries:
             ending = processes.describe_exit(process.returncode)
             raise Error(f"{collective}_perf {ending} before it finished: {cause}. Log: {log}")
 
-    def _check_ranks(self, log: Log, binary: str) -> None:
+    def _check_ranks(self, sections: list[Section], binary: str, log: Path) -> None:
         """Check that the header lists every rank, in groups of the requested size."""
         sizes = {"all": self._ranks, "node": self._per_node, "rail": len(self._hosts)}
-        for section in (section for section in log.sections if section.columns):
+        for section in (section for section in sections if section.columns):
             if len(section.devices) == 1 < self._ranks:
                 raise UsageError(
                     f"{binary} ran as {self._ranks} separate one-rank tests. Either it was built "
                     f"without MPI, or it does not support mpi={self._sweep.mpi}. Rebuild it with "
-                    f"MPI=1, or try `-p mpi=mpirun`. Log: {log.path}"
+                    f"MPI=1, or try `-p mpi=mpirun`. Log: {log}"
                 )
             found, wanted = group_size(section) or 0, sizes[self._sweep.groups]
             if (len(section.devices), found) != (self._ranks, wanted):
                 raise UsageError(
                     f"{binary} reports {count(len(section.devices), 'rank')} in groups of {found}, "
                     f"but {self._ranks} in groups of {wanted} were requested. Use a newer build. "
-                    f"Log: {log.path}"
+                    f"Log: {log}"
                 )
 
 

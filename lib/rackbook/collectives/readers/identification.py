@@ -67,7 +67,7 @@ def group_size(section: Section) -> int | None:
     if not groups or max(section.devices) >= len(groups):  # the list of ranks has gaps
         return None
     size, name = groups.count(groups[0]), named(section)
-    if name in COLLECTIVES and any(map(section.results, section.rows)):
+    if name in COLLECTIVES and section.readable_rows:
         low, high = _ratio(section)
         fits = low * 0.998 <= bus_factor(name, size) <= high * 1.002 or (size == 1 and low <= 0)
         return size if fits else None  # otherwise the list of ranks is truncated
@@ -76,8 +76,7 @@ def group_size(section: Section) -> int | None:
 
 def candidates(section: Section) -> list[str]:
     """The collectives that could have printed this table."""
-    rows = [row for row in section.rows if section.results(row)]
-    if not rows:
+    if not (rows := section.readable_rows):
         return list(COLLECTIVES)
     row, possible = rows[-1], set(COLLECTIVES)
     rooted = section.has_root(row) and row.cells[0] != "-1"

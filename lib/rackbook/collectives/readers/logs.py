@@ -64,7 +64,7 @@ def read_runs(paths: Paths) -> pd.DataFrame:
                 if (results := section.results(row))
             },
             "average_gb_s": section.average,
-            "wrong": bool(section.out_of_bounds or any(row["wrong"] for row in _records(run))),
+            "wrong": bool(section.out_of_bounds or has_wrong_values(run)),
             "complete": section.average is not None,
             "error": section.error or section.warning or "",
             "bus_ids": {
@@ -101,6 +101,10 @@ def rows_of(runs: Sequence[LoggedRun]) -> pd.DataFrame:
     )
     rows["node_set"] = rows.groupby(["source", "hosts"])["node_set"].rank("dense").astype("int64")
     return rows
+
+
+def has_wrong_values(run: LoggedRun) -> bool:
+    return any(record["wrong"] for record in _records(run))
 
 
 def _records(run: LoggedRun) -> Iterator[dict[str, Any]]:

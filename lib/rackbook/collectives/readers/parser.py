@@ -92,6 +92,10 @@ class Section:
     def is_empty(self) -> bool:
         return not self.rows and self.average is None and not self.error
 
+    @property
+    def readable_rows(self) -> list[Row]:
+        return [row for row in self.rows if self.results(row)]
+
     def has_root(self, row: Row) -> bool:
         if self.columns is None:
             return row.cells[:1] == ["-1"] or len(row.cells) % 4 == 1
