@@ -6,9 +6,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from rackbook.collectives import Sweep, explain, measure, metrics, read_logs
-from rackbook.collectives.analysis.curves import curves_of
-from rackbook.collectives.analysis.references import compare_with_published
+from rackbook.collectives import Sweep, explain, measure, metrics, read_logs, verdicts
 from rackbook.collectives.findings.ranks import slow_groups
 from rackbook.collectives.measuring.measurement import import_logs
 from support import nccl_log, saturating
@@ -29,9 +27,7 @@ def find(tmp_path):
 
 
 def published_verdict():
-    (curve,) = curves_of(read_logs("x.log"))
-    ((_, comparison),) = compare_with_published(curve)
-    return comparison.verdict
+    return verdicts(read_logs("x.log"))["verdict"].item()
 
 
 def alarms(found):
@@ -127,11 +123,11 @@ def test_sockets_between_nodes_on_rdma_hardware_are_a_problem(find, nodes, info,
 @pytest.mark.parametrize(
     ("plateau", "powers", "level", "verdict", "share"),
     [
-        (470, 35, "info", "normal", "102%"),
-        (420, 35, "warning", "low", "91%"),
-        (200, 35, "problem", "faulty", "43%"),
-        (100, 31, "problem", "faulty", "22%"),
-        (470, 25, "info", "inconclusive", "82%"),
+        (470, 35, "info", "healthy", "102%"),
+        (420, 35, "warning", "degraded", "91%"),
+        (200, 35, "problem", "broken", "43%"),
+        (100, 31, "problem", "broken", "22%"),
+        (470, 25, "info", "cannot tell", "82%"),
     ],
 )
 def test_a_plateau_is_compared_with_the_pass_mark(find, plateau, powers, level, verdict, share):
@@ -146,9 +142,8 @@ def test_a_plateau_is_compared_with_the_pass_mark(find, plateau, powers, level, 
     [
         {"gpu": "NVIDIA H100 PCIe"},
         {"gpu": "NVIDIA GH200 120GB"},
-        {"gpu": "NVIDIA GB200"},
-        {"ranks": 4},
-        {"nodes": 2},
+        {"gpu": "NVIDIA H100 NVL"},
+        {"gpu": f"{H100} MIG 1g.10gb"},
     ],
 )
 def test_other_hardware_is_not_compared_with_it(find, other):
@@ -217,7 +212,7 @@ def test_the_plateau_in_the_finding_is_the_one_in_the_metrics(tmp_path):
 
 def test_a_short_sweep_a_little_under_the_pass_mark_is_inconclusive(find):
     found = find(nccl_log({1 << power: 420 for power in range(24, 30)}, gpu=H100))
-    assert (found["published"].level, published_verdict()) == ("info", "inconclusive")
+    assert (found["published"].level, published_verdict()) == ("info", "cannot tell")
 
 
 def test_runs_whose_nodes_differ_only_past_the_first_few_are_not_one_curve(find):

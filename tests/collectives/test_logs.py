@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rackbook.collectives import read_logs
@@ -157,3 +157,110 @@ def test_repeats_are_launches_and_other_settings_or_folders_are_series(tmp_path)
         (tmp_path / folder / "x.log").write_text(text)
     launches = import_logs(["a", "b"]).launches.groupby("series")["launch"].nunique().to_dict()
     assert launches == {"a/x.log, dtype float": 3, "a/x.log, dtype half": 1, "b/x.log": 1}
+
+
+def alarms(path):
+    return {it.code for it in import_logs(path).findings if it.level != "info"}
+
+
+@given(st.randoms(), st.integers(2, 3), st.booleans())
+@settings(max_examples=25)
+def test_copies_are_recognized_in_any_order_of_their_lines(tmp_path, draw, copies, has_title):
+    log = nccl_log({1024: 1, 2048: 2}, ranks=2).splitlines(True)[not has_title :]
+    turns = list(range(copies)) * (len(log) - 1)
+    draw.shuffle(turns)
+    # The copies overlap, because none ends before all have started.
+    for copy in range(copies):
+        turns.insert(draw.randint(copies * (len(log) - 1) - 1, len(turns)), copy)
+    lines = [iter(log) for _ in range(copies)]
+    (tmp_path / "x.log").write_text("".join(next(lines[copy]) for copy in turns))
+    measured = import_logs("x.log")
+    problems = {it.code for it in measured.findings if it.level == "problem"}
+    assert (problems, len(measured.launches)) == ({"separate-copies"}, 0)
+
+
+def test_a_run_that_died_before_another_is_no_copy(tmp_path):
+    log = nccl_log({1024: 1, 2048: 2})
+    (tmp_path / "x.log").write_text(log.partition("#  size")[0] + log + log)
+    assert alarms("x.log") == {"run-died"}
+
+
+ESCAPED = {
+    "ansible": lambda out: f"ok: [a] => {json.dumps(out)}\n",
+    "indented": lambda out: f"ok: [a] => {json.dumps(out, indent=4)}\n",
+    "python": lambda out: repr(out["stdout"].encode()),
+    "twice": lambda out: json.dumps(json.dumps(out["stdout"].replace("\n", "\r\n"))),
+}
+
+
+@pytest.mark.parametrize("form", ESCAPED)
+@pytest.mark.parametrize("runs", [1, 30])
+def test_a_log_with_escaped_newlines_reads_as_the_plain_one(read, form, runs):
+    text = nccl_log(saturating(100)) * runs
+    escaped = ESCAPED[form]({"stdout": text, "stdout_lines": text.splitlines()})
+    assert read(escaped).equals(read(text))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: " ".join(text.split()).encode(),
+        lambda text: text.replace("\n", "#012").encode(),
+        lambda text: text.replace("\n", "<br>").encode(),
+        lambda text: re.sub(r"(Avg bus bandwidth *:).*", r"\1 ***", text).encode(),
+        lambda text: gzip.compress((text * 40).encode(), 0)[:-3000],
+    ],
+)
+def test_unreadable_input_is_not_a_dead_job(tmp_path, damage):
+    (tmp_path / "x.log").write_bytes(damage(nccl_log(saturating(100))))
+    found = alarms("x.log")
+    assert found & {"unreadable-run", "partial-log", "damaged-log"}
+    assert "run-died" not in found
+
+
+def json_output(okay="unchecked", wrong=0):
+    """What `all_reduce_perf -g 4 -J` writes on two nodes."""
+    half = {"time": 10.0, "alg_bw": 100.0, "bus_bw": 175.0, "nwrong": wrong}
+    row = {"count": 1, "type": "float", "redop": "sum", "root": "    -1"}
+    device = {"group": 0, "device": 0, "device_hex": "0000:10:00", "device_info": "NVIDIA X1"}
+    devices = [device | {"rank": 4 * n, "hostname": f"node{n}"} for n in range(2)]
+    return {
+        "version": 2,
+        "args": ["./build/all_reduce_perf", "-g", "4"],
+        "env": ["HF_TOKEN=hunter2", "NCCL_ALGO=Ring"],
+        "config": {"nthreads": 1, "ngpus": 4, "devices": devices},
+        "results": [
+            {"size": n << 20, **row, "out_of_place": half, "in_place": half} for n in (1, 2)
+        ],
+        "out_of_bounds": {"count": wrong, "okay": "true"},
+        "average_bus_bandwidth": {"bandwidth": 175.0, "okay": okay},
+        "errors": [""],
+    }
+
+
+@pytest.mark.parametrize("options", [{}, {"indent": 2, "sort_keys": True}])
+def test_json_output_is_read_without_its_environment(read, options):
+    rows = read(json.dumps(json_output(), **options))
+    columns = [
+        "collective",
+        "group_size",
+        "nodes",
+        "time_us",
+        "busbw_gb_s",
+        "algorithm",
+        "complete",
+    ]
+    assert rows[columns].to_numpy().tolist() == [["all_reduce", 8, 2, 10, 175, "ring", True]] * 4
+    assert "hunter2" not in rows.to_csv() + repr(import_logs("x.log").findings)
+    assert alarms("x.log") == set()
+
+
+def test_json_output_keeps_its_failures(read):
+    assert set(read(json.dumps(json_output("false", wrong=3)))["wrong"]) == {3}
+    assert alarms("x.log") == {"test-failed"}
+    text = json.dumps(json_output())
+    with pytest.warns(UserWarning, match="JSON"):
+        assert list(read(text[: text.rindex('"in_place"')])["complete"]) == [False, False]
+    assert alarms("x.log") == {"damaged-log"}
+    with pytest.raises(ValueError, match="JSON"):
+        read(text[: text.index('"config"')])

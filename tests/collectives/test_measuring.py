@@ -183,7 +183,9 @@ def test_the_transport_is_read_from_the_ranks_logs(monkeypatch, said, code):
     node = {"gpus": [{"name": "X1"}], "gpus_on_bus": 1, "nvlink_gbit_s": [], "links": [port]}
     nodes, ranks = [node | {"host": host} for host in "ab"], [{"rank": 0}, {"rank": 1}]
     run.environment.update(device="cuda", nodes=nodes, ranks=ranks)
-    (run.folder / "logs/rank-0.log").write_text(f"a:1:1 [0] NCCL INFO {said}\n")
+    (run.folder / "logs/rank-0.log").write_text(
+        f"== worker, launch 0, on a\na:1:1 [0] NCCL INFO {said}\n"
+    )
     case = {"launch": 0, "collective": "reduce", "bytes": 1024, "in_place": True, "ranks": 2}
     case |= {"time_us": 9.0, "host_us": 1.0, "wrong": 0, "complete": True}
     monkeypatch.setattr(run, "launch", lambda *_, **__: pd.DataFrame(case | r for r in ranks))

@@ -153,10 +153,9 @@ def test_a_slow_run_is_distinguished_from_a_healthy_one(real_logs):
     [
         ("h100_1node_8ranks_five_collectives", "published", r"105%\D+460 GB/s"),
         ("h100_1node_8ranks_five_collectives", "size-skipped", "24.7 GiB"),
-        ("h100_10nodes_80ranks_five_collectives", "plateau", r"316 GB/s\D+all_reduce"),
         ("h100_1node_debug_lines_inside_rows", "transport", "no network"),
         ("a100_2nodes_efa_mpirun_tag_old_layout", "transport", "efa.*GPUDirect"),
-        ("h100_1node_4ranks_all_reduce", "no-reference", "link_gbit_s"),
+        ("h100_1node_4ranks_all_reduce", "published", "369 GB/s"),
     ],
 )
 def test_a_healthy_log_raises_no_alarm(real_logs, name, code, pattern):

@@ -21,7 +21,15 @@ from rackbook.record.findings import Finding
 from support import nccl_log, saturating
 
 H100 = "NVIDIA H100 80GB HBM3"
-FUNCTIONS = ["explain", "metrics", "curve_summary", "curve_points", "describe", "highlights"]
+FUNCTIONS = [
+    "verdicts",
+    "explain",
+    "metrics",
+    "curve_summary",
+    "curve_points",
+    "describe",
+    "highlights",
+]
 FUNCTIONS += ["nccl_tests_table", "plot_bandwidth", "plot_latency", "plot_spread"]
 
 
@@ -99,8 +107,8 @@ def test_the_summary_the_answer_and_the_plot_use_the_same_launch(read):
 def test_an_answer_starts_with_the_problem_and_omits_a_good_comparison(read, code):
     rows = read(nccl_log(saturating(483), gpu=H100))
     healthy, faulty = answer(rows, explain(rows)), answer(rows, [Finding("problem", code, "")])
-    assert (healthy.startswith("all_reduce"), "105%" in healthy) == (True, True)
-    assert (faulty.startswith("all_reduce"), "105%" in faulty) == (False, False)
+    assert (healthy.startswith("Healthy"), "105%" in healthy) == (True, True)
+    assert (faulty.startswith("Healthy"), "105%" in faulty) == (False, False)
 
 
 def test_many_logs_share_one_line_except_for_the_slowest(read):

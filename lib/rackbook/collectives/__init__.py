@@ -7,6 +7,7 @@ from rackbook.lazy import exports
 if TYPE_CHECKING:
     from rackbook.collectives.analysis.listing import nccl_tests_table
     from rackbook.collectives.analysis.summaries import curve_summary, metrics
+    from rackbook.collectives.analysis.verdicts import verdicts
     from rackbook.collectives.compat import highlights, plot_bandwidth, plot_latency, plot_spread
     from rackbook.collectives.findings.answer import answer
     from rackbook.collectives.findings.curves import explain

@@ -24,7 +24,7 @@ def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
         has more than 8 series, all but the 3 slowest share the entry "all other runs".
     curve: a label for the collective, series and placement.
     message_size: a label such as "64 MiB", ordered by size.
-    bandwidth_spread: the range of the bandwidth between launches, as a fraction of its median.
+    bandwidth_spread: the range of the bandwidth between repeats, as a fraction of its median.
     launch_bound: whether the CPU's launch overhead limited any launch at this size.
     """
     rows = as_launches(launches).query("bytes > 0")
@@ -44,7 +44,7 @@ def curve_points(launches: pd.DataFrame) -> pd.DataFrame:
         line=_short_labels(line, 70),
         curve=_short_labels(curve, 50),
         message_size=pd.Categorical(sizes, sizes.iloc[rows["bytes"].argsort()].unique(), True),
-        bandwidth_spread=((high - low) / middle).where(cases["launch"].transform("nunique") > 1),
+        bandwidth_spread=((high - low) / middle).where(cases["launch"].transform("size") > 1),
         launch_bound=cases["launch_bound"].transform("any"),
     )
 

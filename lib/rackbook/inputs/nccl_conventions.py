@@ -35,6 +35,13 @@ def bus_factor(collective: str, ranks: int) -> float:
     return (ranks - 1) / ranks if collective in CHUNKED else 1.0
 
 
+def forced_algorithm(nccl_algo: str, collective: str) -> str:
+    """What a value of NCCL_ALGO, such as `Tree` or `tree;allreduce:ring`, sets for a collective."""
+    parts = (part.rpartition(":") for part in nccl_algo.lower().replace(" ", "").split(";"))
+    chosen = {name: algorithms for name, _, algorithms in parts}
+    return chosen.get(collective.replace("_", ""), chosen.get("", ""))
+
+
 def actual_bytes(collective: str, size: int, ranks: int, item_bytes: int) -> int:
     """The size that is measured when `size` is asked for: a rank's chunk is a multiple of 16."""
     if collective in CHUNKED:

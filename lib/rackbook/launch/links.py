@@ -13,23 +13,44 @@ def has_rdma(environment: dict[str, Any]) -> bool:
     return any(link["kind"] in _RDMA for link in links)
 
 
+def nvlink_domains(environment: dict[str, Any], groups: str) -> int:
+    """The number of nodes that a group spans. Nodes that NCCL joins by NVLink count as one."""
+    nodes = environment["nodes"]
+    if groups == "node":
+        return 1
+    is_off = environment.get("variables", {}).get("NCCL_MNNVL_ENABLE") == "0"
+    if is_off or environment["device"] != "cuda":
+        return len(nodes)
+    return len({node.get("nvlink_domain") or at for at, node in enumerate(nodes)})
+
+
 def ring_gbit_s(environment: dict[str, Any], groups: str) -> float:
     """What one group's ring can carry through its slowest node, or NaN where that is unknown."""
     nodes = environment["nodes"]
-    on_gpus = environment["device"] == "cuda"
     ranks = len(environment["ranks"]) // len(nodes)
-    if len(nodes) == 1 or groups == "node":
-        rates = [_nvlink(node, ranks) for node in nodes] if on_gpus else []
+    if nvlink_domains(environment, groups) > 1:
+        rate = sum(_slowest_ports(environment)) / (ranks if groups == "rail" else 1)
     else:
-        rates = [_network(node, ranks, on_gpus) for node in nodes]
-        rates = [rate / ranks for rate in rates] if groups == "rail" else rates
-    return float(min(rates, default=0) or "nan")
+        rate = min(_nvlink(node, ranks) for node in nodes) * (environment["device"] == "cuda")
+    return float(rate or "nan")
+
+
+def ring_nics(environment: dict[str, Any], groups: str) -> int | None:
+    """The number of NICs that `ring_gbit_s` adds up, if it is the rate of whole NICs."""
+    is_whole = groups == "all" and nvlink_domains(environment, groups) > 1
+    return len(_slowest_ports(environment)) or None if is_whole else None
 
 
 def rail_gbit_s(environment: dict[str, Any]) -> float | None:
     """What one rank can send to another node while the others are silent, if that is known."""
-    rates = [_network(node, 1, environment["device"] == "cuda") for node in environment["nodes"]]
-    return statistics.median_high(rates) or None
+    on_gpus = environment["device"] == "cuda"
+    return statistics.median_high(sum(_ports(n, 1, on_gpus)) for n in environment["nodes"]) or None
+
+
+def _slowest_ports(environment: dict[str, Any]) -> list[float]:
+    nodes, on_gpus = environment["nodes"], environment["device"] == "cuda"
+    ranks = len(environment["ranks"]) // len(nodes)
+    return min((_ports(node, ranks, on_gpus) for node in nodes), key=sum)
 
 
 def node_gbit_s(environment: dict[str, Any]) -> float | None:
@@ -46,7 +67,8 @@ def _nvlink(node: dict[str, Any], ranks: int) -> float:
     return float(max(node["nvlink_gbit_s"], default=0)) if every and not bridged else 0
 
 
-def _network(node: dict[str, Any], ranks: int, on_gpus: bool) -> float:
+def _ports(node: dict[str, Any], ranks: int, on_gpus: bool) -> list[float]:
+    """The rates of the ports that this many ranks use. Empty if that is unknown."""
     up = [link for link in node["links"] if link["up"] and link["gbit_s"]]
     # One job uses one kind of network. Beside InfiniBand, RoCE ports are the front end's.
     kind = next((kind for kind in _RDMA if any(link["kind"] == kind for link in up)), None)
@@ -54,7 +76,7 @@ def _network(node: dict[str, Any], ranks: int, on_gpus: bool) -> float:
     if on_gpus and rdma:
         # Each GPU has its share of the ports. Those left over are for storage and management.
         gpus = max(len(node["gpus"]), node["gpus_on_bus"]) or ranks  # a job may see only some
-        return float(sum(rdma[: ranks * max(1, len(rdma) // gpus)]))
+        return rdma[: ranks * max(1, len(rdma) // gpus)]
     # Sockets use one port, and with several of different rates we cannot tell which.
     rates = {link["gbit_s"] for link in up if link["kind"] == "ethernet"}
-    return float(rates.pop()) if len(rates) == 1 and not rdma else 0
+    return list(rates) if len(rates) == 1 and not rdma else []

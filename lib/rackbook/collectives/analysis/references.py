@@ -1,107 +1,126 @@
-"""Comparing a curve with the link rate and with published results."""
+"""Published results of collectives, with their sources. None was measured by rackbook."""
 
 import re
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import pandas as pd
-
-from rackbook.collectives.analysis.curves import Curve
-
-_GIB = 1 << 30
-_RING = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
-_FLOATS = ("half", "bfloat16", "float", "double")
-_LOW_SHARE_OF_LINK = 0.6
-_FAULTY_SHARE_OF_LINK = 0.25
-_FAULTY_SHARE_OF_MARK = 0.7
-_LOW_SHARE_OF_MEASURED = 0.9
-
-Verdict = Literal["normal", "inconclusive", "low", "faulty"]
-
-
-class Comparison(NamedTuple):
-    verdict: Verdict
-    busbw_gb_s: float
-    share: float  # of the reference
-    bytes: int  # the largest size that `busbw_gb_s` is taken from
+_AZURE_CHECKS = "Azure/azurehpc-health-checks"
+_AZURE_GUIDE = "Azure/AI-benchmarking-guide"
+_ROCM = "ROCm/system-acceptance-docs"
+_STAS = "stas00/ml-engineering"
 
 
 class Published(NamedTuple):
-    """A published bus bandwidth of all_reduce: either a pass mark or a measured result."""
+    """A bus bandwidth of all_reduce at 4 to 16 GiB."""
 
-    gpu: str  # a regular expression for the device name
     ranks: int
-    nodes: int
     busbw_gb_s: float
-    bytes: int
-    pass_mark: bool
-    system: str
     source: str
+    typical_gb_s: float | None = None  # set if `busbw_gb_s` is a pass mark and not a result
 
 
-_AZURE = "Azure/azurehpc-health-checks, conf/nd96*.conf"
-_ROCM = "ROCm/system-acceptance-docs, docs/common/rccl-benchmarking.md"
-_STAS = "stas00/ml-engineering, network/README.md"
-_AWS = "aws-samples/awsome-distributed-training, micro-benchmarks/nccl-tests/README.md"
-_H100 = r"H100(?!.*(PCIe|NVL))"
-PUBLISHED = [
-    Published(r"A100-SXM", 8, 1, 228, 16 * _GIB, True, "8 × A100", _AZURE),
-    Published(_H100, 8, 1, 460, 16 * _GIB, True, "8 × H100", _AZURE),
-    Published(r"H200(?!.*NVL)", 8, 1, 431, 16 * _GIB, True, "8 × H200", _AZURE),
-    Published(r"MI300X", 8, 1, 314, 16 * _GIB, True, "8 × MI300X", _AZURE),
-    Published(r"MI300X", 8, 1, 304, 8 * _GIB, True, "8 × MI300X", _ROCM),
-    Published(r"MI355X", 8, 1, 350, 8 * _GIB, True, "8 × MI355X", _ROCM),
-    Published(r"H200(?!.*NVL)", 8, 1, 473, 8 * _GIB, False, "8 × H200 (366 without NVLS)", _STAS),
-    Published(r"B200", 8, 1, 838, 8 * _GIB, False, "8 × B200 (682 without NVLS)", _STAS),
-    Published(_H100, 16, 2, 487, 16 * _GIB, False, "2 × 8 H100 on 3,200 Gbit/s of EFA", _AWS),
-    Published(r"GB200", 72, 18, 839, 4 * _GIB, False, "72 × GB200", "coreweave/nccl-tests"),
+class System(NamedTuple):
+    """A GPU model whose GPUs are joined by NVLink or Infinity Fabric."""
+
+    name: str
+    pattern: str  # a regular expression for the device name
+    ring: Published | None  # without reduction in the switch
+    best: Published | None  # with NCCL's default settings
+    networks: tuple[tuple[int, int], ...]  # the usual NICs per node and their Gbit/s, fastest first
+    gbit_s_per_gpu: int | None = 400  # the fastest NIC that the GPU's PCIe link can fill
+    has_switch: bool = True  # without one, the bandwidth grows with the number of GPUs
+    has_nvls: bool = False  # whether the switch can reduce
+    spans_nodes: bool = False  # whether NVLink can join several nodes
+
+
+_NDR = ((8, 400), (4, 400), (8, 200), (2, 400), (1, 400))
+_SYSTEMS = [
+    System(
+        "A100",
+        r"A100-SXM\d?",
+        ring=Published(8, 235, "microsoft/superbench-results"),
+        best=Published(8, 228, _AZURE_CHECKS, 235),
+        networks=((8, 200), (4, 200), (4, 100), (1, 200)),
+        gbit_s_per_gpu=200,
+    ),
+    System(
+        "H100",
+        r"H100(?!.*(PCIe|NVL))",
+        ring=Published(8, 369, "NVIDIA/nccl-tests, issue 309"),
+        best=Published(8, 460, _AZURE_CHECKS, 479),
+        networks=_NDR,
+        has_nvls=True,
+    ),
+    System(
+        "H200",
+        r"H200(?!.*NVL)",
+        ring=Published(8, 367, _STAS),
+        best=Published(8, 431, _AZURE_CHECKS, 480),
+        networks=_NDR,
+        has_nvls=True,
+    ),
+    System(
+        "B200",
+        r"B200",
+        ring=Published(8, 682, _STAS),
+        best=Published(8, 838, _STAS),
+        networks=_NDR,
+        has_nvls=True,
+    ),
+    System(
+        "GH200",
+        r"GH200",
+        ring=None,
+        best=None,
+        networks=((4, 200), (1, 400), (1, 200)),
+        gbit_s_per_gpu=None,
+    ),
+    System(
+        "GB200",
+        r"GB200",
+        ring=Published(4, 680, _AZURE_GUIDE),
+        best=Published(72, 839, "coreweave/nccl-tests"),
+        networks=((4, 400), (2, 400)),
+        gbit_s_per_gpu=None,
+        has_nvls=True,
+        spans_nodes=True,
+    ),
+    System(
+        "GB300",
+        r"GB300",
+        ring=None,
+        best=Published(72, 800, "Azure/ai-infrastructure-on-azure", 937),
+        networks=((4, 800), (4, 400)),
+        gbit_s_per_gpu=None,
+        has_nvls=True,
+        spans_nodes=True,
+    ),
+    System(
+        "MI300X",
+        r"MI300X",
+        ring=Published(8, 313, _STAS),
+        best=Published(8, 304, _ROCM, 313),
+        networks=_NDR,
+        has_switch=False,
+    ),
+    System(
+        "MI355X",
+        r"MI355X",
+        ring=None,
+        best=Published(8, 350, _ROCM, 350),
+        networks=_NDR,
+        has_switch=False,
+    ),
 ]
 
 
-def compare_with_published(curve: Curve) -> Iterator[tuple[Published, Comparison]]:
-    """Compare a curve with each result for the same GPU model, ranks and nodes."""
-    setup = curve.setup.fillna({"group_size": 0, "nodes": 0})
-    # The switch cannot compute other reductions and types, so they are slower on healthy systems.
-    is_float_sum = setup["reduction"] == "sum" and setup["dtype"] in _FLOATS
-    for published in PUBLISHED if curve.collective == "all_reduce" and is_float_sum else ():
-        same_layout = (setup["group_size"], setup["nodes"]) == (published.ranks, published.nodes)
-        if same_layout and re.search(rf"\b{published.gpu}", setup["gpu"]):
-            yield published, _compare(curve, published)
+def find_system(gpu: str) -> System | None:
+    """The system with this device name. A part of a GPU (MIG) has no links."""
+    found = [system for system in _SYSTEMS if re.search(rf"\b{system.pattern}(?!\d)", gpu)]
+    return found[0] if len(found) == 1 and "MIG" not in gpu else None
 
 
-def _compare(curve: Curve, published: Published) -> Comparison:
-    busbw = curve.by_size["busbw_gb_s"]
-    size = min(busbw.index, key=lambda size: max(size / published.bytes, published.bytes / size))
-    share = busbw[size] / published.busbw_gb_s
-    # The further a sweep stops below the published size, the larger the shortfall that it explains.
-    is_too_small = (
-        (size < published.bytes * 0.99 and share > 0.97)
-        or (size < published.bytes / 4.1 and curve.end.trend in ("rising", "unknown"))
-        or (size < published.bytes / 16.1 and share > 0.8)
+def is_pcie_card(gpu: str) -> bool:
+    """Whether the GPUs of a node may have only PCIe between them."""
+    return bool(
+        re.search(r"PCIe|NVL|RTX|GeForce|Quadro|\b(L\d0?S?|A[1-4]\d?G?|T4|K80)\b", gpu, re.I)
     )
-    verdict: Verdict = "low"
-    if share >= (1 if published.pass_mark else _LOW_SHARE_OF_MEASURED):
-        verdict = "normal"
-    elif is_too_small:
-        verdict = "inconclusive"
-    elif published.pass_mark and share < _FAULTY_SHARE_OF_MARK and size >= _GIB:
-        verdict = "faulty"
-    return Comparison(verdict, busbw[size], share, size)
-
-
-def compare_with_link(curve: Curve) -> Comparison | None:
-    """Compare a curve with the link rate, if the rate is known and limits the collective."""
-    setup, end = curve.setup.fillna({"group_size": 0, "nodes": -1}), curve.end
-    # A ring sends all of its data over each link. Others do so only with one rank per node.
-    is_ring = curve.collective in _RING or setup["group_size"] == setup["nodes"]
-    if pd.isna(setup["link_gbit_s"]) or not is_ring:
-        return None
-    share = end.busbw_gb_s * 8 / setup["link_gbit_s"]
-    verdict: Verdict = "low"
-    if not share < _LOW_SHARE_OF_LINK:
-        verdict = "normal"
-    elif end.trend in ("rising", "unknown"):
-        verdict = "inconclusive"
-    elif share < _FAULTY_SHARE_OF_LINK and not curve.on_cpu:  # the CPU can limit Gloo
-        verdict = "faulty"
-    return Comparison(verdict, end.busbw_gb_s, share, end.sizes[-1])

@@ -40,6 +40,12 @@ COLUMNS = {  # docs/collectives.md describes them
     "link_gbit_s": "float64",
     "node_set": "int64",
     "mixed": "bool",
+    "failed": "bool",
+    "link_detected": "bool",
+    "nics": "Int64",
+    "nvlink_domains": "Int64",
+    "algorithm": "string",
+    "cluster": "string",
 }
 REQUIRED = list(COLUMNS)[:12]  # every saved `summary` has at least these
 SUMMARY = [name for name in COLUMNS if name not in ("series", "launch")]
@@ -47,8 +53,10 @@ _SAME_SERIES = 0.7  # the slowest run of a series reaches at least this share of
 
 
 def make_table(rows: Any) -> pd.DataFrame:
-    table = typed(rows, COLUMNS, launch=0, count=0, node_set=1, launch_bound=False, mixed=False)
-    return table.fillna(dict.fromkeys(["dtype", "reduction", "root", "hosts", "gpu"], ""))
+    flags = dict.fromkeys(["launch_bound", "mixed", "failed", "link_detected"], False)
+    table = typed(rows, COLUMNS, launch=0, count=0, node_set=1, **flags)
+    texts = ["dtype", "reduction", "root", "hosts", "gpu", "algorithm", "cluster"]
+    return table.fillna(dict.fromkeys(texts, ""))
 
 
 def as_launches(table: pd.DataFrame) -> pd.DataFrame:
@@ -81,7 +89,7 @@ def split_into_series(rows: pd.DataFrame) -> pd.DataFrame:
     # The rows of interleaved runs cannot be attributed to a run, so they form no curve.
     rows = rows[~rows["mixed"]].reset_index(drop=True)
     curve = ["source", "collective"]
-    settings = ["dtype", "reduction", "root", "ranks", "hosts", "node_set"]
+    settings = ["dtype", "reduction", "root", "ranks", "hosts", "node_set", "algorithm"]
     repeats = rows.groupby([*curve, *settings, "bytes", "in_place"], dropna=False)["section"]
     rows["launch"] = repeats.rank(method="dense").astype("int64") - 1
     # Runs with very different results are probably from before and after a change.
@@ -92,8 +100,9 @@ def split_into_series(rows: pd.DataFrame) -> pd.DataFrame:
     separate |= (rows["collective"] == UNKNOWN) | (rows["dtype"] == "")
     rows["run"] = (rows["launch"] + 1).where(separate, 1)
     rows.loc[separate, "launch"] = 0
+    curves = rows.groupby(curve)
     for name in (*settings, "run"):
-        varies = rows.groupby(curve)[name].transform("nunique") > 1
+        varies = curves[name].transform("nunique") > 1
         text = rows.loc[varies, name].astype("string").fillna("unknown")
         rows.loc[varies, "series"] += f", {name.replace('_', ' ')} " + text
     return rows[list(COLUMNS)]

@@ -1,87 +1,115 @@
 """The one-sentence answer to "How fast are the collectives?"."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
 import pandas as pd
 
-from rackbook.collectives.analysis.curves import Curve, curve_name, curves_of
-from rackbook.collectives.analysis.references import compare_with_link, compare_with_published
-from rackbook.inputs.units import format_number, format_size
+from rackbook.collectives.analysis.curves import curves_of, grouped
+from rackbook.collectives.analysis.expectations import flatters_network
+from rackbook.collectives.analysis.verdicts import ORDER, Judgement, Verdict, judge
+from rackbook.collectives.findings.verdicts import range_text, result_text, usual_text
+from rackbook.prose import listing
 from rackbook.record.findings import Finding
 
-_LEADS = {  # the findings that an answer starts with, most serious first
-    "wrong-values": "A collective returned wrong values",
-    "run-died": "At least one run stopped early",
-    "separate-copies": "The ranks ran separate tests instead of one",
-    "unreadable-run": "At least one run could not be read",
-    "transport-sockets": "NCCL used TCP sockets between nodes",
-    "slow-group": "At least one node or rail is slower than the others",
-    "below-published": "Bandwidth is below the published value",
-    "below-link-rate": "At least one collective is well below the link rate",
-    "slower-run": "At least one run is much slower than comparable runs",
-    "shared-gpu": "Several ranks shared a GPU",
-    "transport-detour": "NCCL sent data through host memory",
+# Findings that decide the verdict although the table of results does not show them, worst first.
+_LEADS: dict[str, tuple[Verdict, str]] = {
+    "wrong-values": ("broken", "a collective returned wrong values"),
+    "run-died": ("broken", "at least one run stopped early"),
+    "transport-sockets": ("degraded", "NCCL used TCP sockets between nodes"),
+    "network-error": ("degraded", "NCCL reported network errors"),
+    "slow-group": ("degraded", "at least one node or rail is slower than the others"),
+    "transport-detour": ("degraded", "NCCL sent data through host memory"),
+    "separate-copies": ("cannot tell", "the ranks ran separate tests instead of one"),
+    "unreadable-run": ("cannot tell", "at least one run could not be read"),
+    "damaged-log": ("cannot tell", "at least one log is damaged"),
+    "shared-gpu": ("cannot tell", "several ranks shared a GPU"),
 }
+# These are normal on some hardware, such as a cluster without RDMA.
+_NEED_A_REFERENCE = ("transport-sockets", "transport-detour")
 
 
 def answer(launches: pd.DataFrame, findings: Sequence[Finding]) -> str:
-    """Say in one sentence how fast the collectives are, starting with the most serious finding.
+    """Give the verdict in one sentence, with the bandwidth, its expected range and the basis.
+
+    The sentence starts with "Healthy", "Degraded", "Broken" or "Cannot tell".
 
     launches: a `launches`, `summary` or `read_logs` table.
     findings: those of `measure` and of `explain`.
     """
-    lead = _lead(findings)
-    result = _result(curves_of(launches), is_faulty=bool(lead))
-    return f"{lead}; {result}." if lead else re.sub("^the ", "The ", f"{result}.")
+    judgements = judge(curves_of(launches))
+    series = grouped(judgements, lambda it: it.curve.setup.series)
+    leaders = list(map(_leader, series.values()))
+    worst = max(leaders, key=_severity, default=None)
+    verdict: Verdict = worst.verdict if worst else "cannot tell"
+    parts = []
+    if lead := _lead(findings, worst):
+        verdict = max(verdict, lead[0], key=ORDER.index)
+        parts.append(lead[1])
+    if leaders[1:]:
+        counts = Counter(leader.verdict for leader in leaders)
+        tally = listing(f"{counts[it]:,} {it}" for it in reversed(ORDER) if counts[it])
+        parts.append(f"of {len(leaders):,} runs, {tally.replace('cannot tell', 'inconclusive')}")
+    opening = verdict.capitalize()
+    is_explained = bool(lead and lead[0] == verdict)
+    if verdict == "cannot tell" and worst and worst.likely and not lead and worst.curve.is_complete:
+        opening += f" without the link rate, but probably {worst.likely}"
+        is_explained = True
+    parts.append(_result(worst, bool(lead), is_explained) if worst else "no size has a result")
+    return f"{opening}: {'; '.join(parts)}."
 
 
-def _lead(findings: Sequence[Finding]) -> str | None:
+def _severity(judgement: Judgement) -> tuple[int, int, float]:
+    shown = judgement.shown
+    likely = ORDER.index(judgement.likely or "cannot tell")
+    return ORDER.index(judgement.verdict), likely, -shown.margin if shown else 0
+
+
+def _leader(own: list[Judgement]) -> Judgement:
+    """The curve that represents a series. One that cannot be judged does not hide the others."""
+
+    def priority(it: Judgement) -> tuple[int, int, bool]:
+        order = [None, "cannot tell", "healthy", "degraded", "broken"]
+        is_usual_benchmark = it.curve.setup.collective == "all_reduce"
+        return order.index(it.verdict), order.index(it.likely), is_usual_benchmark
+
+    leader = max(own, key=priority)
+    unfinished = (it for it in own if not it.curve.is_complete)
+    return next(unfinished, leader) if leader.verdict == "healthy" else leader
+
+
+def _lead(findings: Sequence[Finding], worst: Judgement | None) -> tuple[Verdict, str] | None:
     problems = {finding.code for finding in findings if finding.level == "problem"}
-    codes = problems or {finding.code for finding in findings if finding.level == "warning"}
-    leads = (text for code, text in _LEADS.items() if code in codes)
-    return next(leads, "A problem was found" if problems else None)
+    warnings = {finding.code for finding in findings if finding.level == "warning"}
+    for code, (verdict, text) in _LEADS.items():
+        if code in problems:
+            return verdict, text
+    for code, (verdict, text) in _LEADS.items():
+        if code in warnings:
+            return "cannot tell" if code in _NEED_A_REFERENCE else verdict, text
+    is_explained = worst and worst.verdict in ("degraded", "broken")
+    return ("degraded", "a problem was found") if problems and not is_explained else None
 
 
-def _result(all_curves: list[Curve], is_faulty: bool) -> str:
-    if not (curves := [curve for curve in all_curves if not curve.has_one_rank]):
-        reason = "only one rank ran" if all_curves else "no size has a result"
-        return f"the bandwidth is unknown, because {reason}"
-    # all_reduce is the usual benchmark. Without it, take the collective with the most runs.
-    runs = Counter(curve.collective for curve in curves)
-    collective = "all_reduce" if "all_reduce" in runs else max(runs, key=runs.__getitem__)
-    curves = [curve for curve in curves if curve.collective == collective]
-    if len(curves) == 1:
-        return _single_result(curves[0], is_faulty)
-    values = sorted(curve.end.busbw_gb_s for curve in curves)
-    return (
-        f"{curve_name(collective, None)} reaches a bus bandwidth of {format_number(values[0])} to "
-        f"{format_number(values[-1])} GB/s in {len(curves):,} runs"
-    )
-
-
-def _single_result(curve: Curve, is_faulty: bool) -> str:
-    end, ranks = curve.end, curve.setup["group_size"]
-    value = f"{format_number(end.busbw_gb_s)} GB/s"
-    value += "" if end.trend == "plateau" else f" at {format_size(end.sizes[-1])}"
+def _result(judgement: Judgement, has_lead: bool, is_explained: bool) -> str:
+    curve, setup, rating = judgement.curve, judgement.curve.setup, judgement.shown
+    if curve.has_one_rank:
+        return "the bandwidth is unknown, because only one rank ran"
+    text = f"{curve.name} reaches a bus bandwidth of {result_text(curve)}"
+    if setup.group_size:
+        text += f" on {setup.group_size:,} {'CPU ' if curve.on_cpu else ''}ranks"
     # Next to a fault, a good comparison would sound like a healthy result.
-    shown = ("low", "faulty") if is_faulty else ("low", "faulty", "normal")
-    published, link = list(compare_with_published(curve)), compare_with_link(curve)
-    if conclusive := [pair for pair in published if pair[1].verdict in shown]:
-        reference, result = conclusive[0]
-        value = f"{format_number(result.busbw_gb_s)} GB/s at {format_size(result.bytes)}"
-        kind = "pass mark" if reference.pass_mark else "result"
-        verdict = f", which is {result.share:.0%} of the published {kind} for this hardware"
-    elif link and link.verdict in shown:
-        verdict = f", which is {link.share:.0%} of the link rate"
-    elif end.trend in ("rising", "falling"):
-        verdict = f", and the bandwidth is still {end.trend} at that size"
-    elif is_faulty or curve.on_cpu:
-        verdict = ""
-    elif published or link:
-        verdict = ", but larger sizes are needed to tell whether that is normal"
-    else:
-        verdict = ", but there is no link rate or published result to compare that with"
-    where = "" if pd.isna(ranks) else f" on {ranks:,} {'CPU ' if curve.on_cpu else ''}ranks"
-    return f"{curve.name} reaches a bus bandwidth of {value}{where}{verdict}"
+    is_faulty = has_lead or judgement.verdict in ("degraded", "broken")
+    if judgement.usual[1:] and not judgement.likely and not is_faulty:
+        text += f", which is {usual_text(judgement)}"
+    elif rating and not (is_faulty and rating.verdict in ("healthy", "cannot tell")):
+        text += f", which is {rating.share:.0%} of {rating.expected.basis}"
+        text += f"; the expected range is {range_text(rating.expected)}"
+    own = judgement.rating
+    if own and own.reason == judgement.reason and own.verdict != "cannot tell":
+        is_explained = True
+    if not is_explained:
+        text += f", but {judgement.reason}"
+    if flatters_network(setup) and "healthy" in (judgement.verdict, judgement.likely):
+        text += "; two nodes flatter the network unless NCCL_ALGO=Ring is set"
+    return text

@@ -1,22 +1,20 @@
 """Findings about curves of bandwidth by message size."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
 import pandas as pd
 
-from rackbook.collectives.analysis.curves import Curve, curves_of
-from rackbook.collectives.analysis.tables import UNKNOWN
+from rackbook.collectives.analysis.curves import Curve, curves_of, grouped
+from rackbook.collectives.analysis.peers import kind_of, slower_runs
+from rackbook.collectives.analysis.verdicts import judge
 from rackbook.collectives.findings.logs import separate_copies
-from rackbook.collectives.findings.references import reference_findings
+from rackbook.collectives.findings.verdicts import verdict_findings
 from rackbook.inputs.units import format_number, format_size, format_time
 from rackbook.prose import count, listing
 from rackbook.record import shared_findings
-from rackbook.record.findings import Finding, at_most
+from rackbook.record.findings import Finding, Level, at_most
 from rackbook.stats.variation import MIN_LAUNCHES
-
-_SLOWER = 0.8  # of the median of comparable runs
 
 
 def explain(launches: pd.DataFrame) -> list[Finding]:
@@ -33,9 +31,11 @@ def explain(launches: pd.DataFrame) -> list[Finding]:
             *map(separate_copies, mixed),
             *_wrong_values(all_curves),
             *_one_rank([curve for curve in all_curves if curve.has_one_rank]),
+            *_collapses(curves),
+            *_slow_repeats(curves),
             *_slower_runs(curves),
             *_plateaus(curves),
-            *reference_findings(curves),
+            *verdict_findings(judge(curves)),
             *_small_sizes(curves),
             *_dips(curves),
             *_repeatability(curves),
@@ -48,15 +48,15 @@ def _gb_s(value: float) -> str:
 
 
 def _list_values(values: Sequence[tuple[Curve, float]], show: Callable[[float], str]) -> str:
-    """List the value of each curve. A collective with many curves gets a range instead."""
-    by_collective = defaultdict(list)
-    for curve, value in values:
-        by_collective[curve.collective].append((curve, value))
+    """List the value of each curve. Many curves of one kind get a range instead."""
+    kinds = grouped(values, lambda pair: kind_of(pair[0]))
+    has_several_systems = len({(cluster, *rest) for cluster, _, *rest in kinds}) > 1
     parts = []
-    for collective, own in by_collective.items():
+    for (cluster, collective, gpu, ranks, _), own in kinds.items():
         numbers = [value for _, value in own]
         if len(own) > 3:
             span = f"{show(min(numbers))} to {show(max(numbers))} for {collective}"
+            span += f" on {ranks} × {gpu} of {cluster}" if has_several_systems and gpu else ""
             parts.append(f"{span} (median {show(median(numbers))}, {len(own)} runs)")
         else:
             parts += [f"{show(value)} for {curve.name}" for curve, value in own]
@@ -65,23 +65,48 @@ def _list_values(values: Sequence[tuple[Curve, float]], show: Callable[[float], 
 
 def _wrong_values(curves: list[Curve]) -> Iterator[Finding]:
     for curve in curves:
-        rows = curve.all_rows[curve.all_rows["wrong"].fillna(0) > 0]
-        if sizes := sorted(rows["bytes"].unique()):
+        samples = [sample for sample in curve.all_samples if sample.wrong]
+        if sizes := sorted({sample.bytes for sample in samples}):
+            wrong = sum(sample.wrong or 0 for sample in samples)
             text = (
-                f"{curve.name} returned {count(int(rows['wrong'].sum()), 'wrong value')} at "
+                f"{curve.name} returned {count(wrong, 'wrong value')} at "
                 f"{listing(map(format_size, sizes))}. Data is being corrupted, so do not train on "
                 "these nodes. To find the faulty node, repeat the test on each half of the nodes."
             )
             yield Finding("problem", "wrong-values", text, sizes)
-    if unchecked := [curve.name for curve in curves if curve.all_rows["wrong"].isna().all()]:
+    if unchecked := [c.name for c in curves if all(s.wrong is None for s in c.all_samples)]:
         text = f"Wrong values were not counted for {listing(unchecked, 3)}."
         yield Finding("info", "unchecked", f"{text} Run a recent nccl-tests with -c 1.")
 
 
+def _collapses(curves: list[Curve]) -> Iterator[Finding]:
+    for curve in (curve for curve in curves if curve.has_collapsed):
+        peak, last = curve.peak_bytes, max(curve.busbw)
+        text = (
+            f"{curve.name} collapses at large sizes, from {_gb_s(curve.busbw[peak])} at "
+            f"{format_size(peak)} to {_gb_s(curve.busbw[last])} at {format_size(last)}. An average "
+            "over the sizes hides this. Check the NICs and switches for errors and congestion."
+        )
+        yield Finding("problem", "collapse", text, [curve.setup.series])
+
+
+def _slow_repeats(curves: list[Curve]) -> Iterator[Finding]:
+    for curve in curves:
+        if found := curve.slow_repeats:
+            text = (
+                f"{curve.name} is slow in {found.slow:,} of its {found.repeats:,} repeats at "
+                f"{format_size(found.bytes)}. The worst reaches {_gb_s(found.worst_gb_s)}, and the "
+                f"best {_gb_s(found.best_gb_s)}. Look for throttling, link errors and other jobs."
+            )
+            is_serious = found.slow > 1 and found.worst_gb_s < found.best_gb_s / 2
+            level: Level = "problem" if is_serious else "warning"
+            yield Finding(level, "slow-repeats", text, [curve.setup.series])
+
+
 def _one_rank(curves: list[Curve]) -> Iterator[Finding]:
-    if series := list(dict.fromkeys(curve.series for curve in curves)):
+    if series := list(dict.fromkeys(curve.setup.series for curve in curves)):
         text = f"{listing(series)}: only one rank ran, so no link was measured. Use more ranks."
-        if pd.isna(curves[0].setup["mean_time_us"]):  # the results come from nccl-tests
+        if not curves[0].setup.mean_time_us:  # the results come from nccl-tests
             text += " If you started several ranks, rebuild nccl-tests with MPI=1."
         yield Finding("warning", "one-rank", text, series)
 
@@ -111,8 +136,8 @@ def _small_sizes(curves: list[Curve]) -> Iterator[Finding]:
         text = "The message size that reaches half of the plateau bandwidth is "
         text += f"{_list_values(halves, format_size)}. Combine smaller messages where you can."
         yield Finding("info", "half-plateau", text)
-    bound = [(curve, curve.rows["bytes"][curve.rows["launch_bound"]]) for curve in curves]
-    if largest := [(curve, sizes.max()) for curve, sizes in bound if len(sizes)]:
+    bound = [(curve, [s.bytes for s in curve.samples if s.launch_bound]) for curve in curves]
+    if largest := [(curve, max(sizes)) for curve, sizes in bound if sizes]:
         text = "Some sizes are limited by the CPU's launch overhead and not by the link. "
         text += f"This affects sizes up to {_list_values(largest, format_size)}."
         text += "" if largest[0][0].on_cpu else " To remove it, try `-p cuda_graph=true`."
@@ -124,7 +149,7 @@ def _dips(curves: list[Curve]) -> Iterator[Finding]:
     for curve in curves:
         if curve.dip:
             size, before = curve.dip
-            low, high = (curve.by_size["busbw_gb_s"].get(at, float("nan")) for at in curve.dip)
+            low, high = (curve.busbw.get(at, float("nan")) for at in curve.dip)
             dips.append(
                 f"{curve.name} drops from {_gb_s(high)} at {format_size(before)} to {_gb_s(low)} "
                 f"at {format_size(size)}"
@@ -144,40 +169,25 @@ def _repeatability(curves: list[Curve]) -> Iterator[Finding]:
         {curve.name: curve.spread or 0 for curve in curves},
         "Bus bandwidth at the largest sizes",
         "Stop other work on these nodes, or raise `iterations` and `launches`.",
-        [c.collective for c in curves if (c.spread or 0) > shared_findings.UNSTABLE_SPREAD],
+        [c.setup.collective for c in curves if (c.spread or 0) > shared_findings.UNSTABLE_SPREAD],
     )
-    if incomplete := [curve for curve in curves if not curve.all_rows["complete"].all()]:
-        sizes = _list_values([(c, c.by_size.index.max()) for c in incomplete], format_size)
+    if incomplete := [curve for curve in curves if not curve.is_complete]:
+        sizes = _list_values([(c, max(c.busbw)) for c in incomplete], format_size)
         yield shared_findings.incomplete("info", f"The largest size measured is {sizes}.")
-    if curves and all(curve.rows["launch"].nunique() < MIN_LAUNCHES for curve in curves):
+    if curves and all(len({s.launch for s in curve.samples}) < MIN_LAUNCHES for curve in curves):
         yield shared_findings.few_launches()
 
 
 def _slower_runs(curves: list[Curve]) -> Iterator[Finding]:
-    """Find runs that are much slower than others with the same collective and hardware."""
-    comparable = defaultdict(list)
-    for curve in curves:
-        setup = curve.setup[["collective", "gpu", "group_size", "nodes", "dtype", "reduction"]]
-        if setup.notna().all() and setup["dtype"] and curve.collective != UNKNOWN:
-            comparable[tuple(setup)].append(curve)
-    for peers in comparable.values():
-        rates = pd.concat([peer.by_size["busbw_gb_s"] for peer in peers], axis=1, ignore_index=True)
-        slow = []
-        for index, curve in enumerate(peers):
-            others = rates.drop(columns=index).median(axis=1).dropna()
-            if len(shared := others.index.intersection(curve.by_size.index)):
-                own, usual = rates[index][shared.max()], others[shared.max()]
-                if own < _SLOWER * usual:
-                    slow.append((own / usual, curve, own, usual, shared.max()))
-        if slow:
-            slow.sort(key=lambda entry: entry[0])
-            _, worst, own, usual, size = slow[0]
-            reference = "in the other run" if len(peers) == 2 else "in the median of the other runs"
-            text = (
-                f"{worst.collective} is slow in {worst.series}. It reaches {_gb_s(own)} at "
-                f"{format_size(size)}, compared with {_gb_s(usual)} {reference}. "
-            )
-            if rest := [f"{curve.series} ({share:.0%})" for share, curve, *_ in slow[1:]]:
-                text += f"Other slow runs, as a percentage of the median: {listing(rest, 10)}. "
-            text += "Compare the transports, settings and nodes of the runs."
-            yield Finding("warning", "slower-run", text, [curve.series for _, curve, *_ in slow])
+    for worst, *rest in slower_runs(curves):
+        curve = worst.curve
+        reference = "the other run" if worst.peers == 1 else "the median of the other runs"
+        text = (
+            f"{curve.setup.collective} is slow in {curve.setup.series}. It reaches "
+            f"{_gb_s(curve.busbw[worst.bytes])} at {format_size(worst.bytes)}, compared with "
+            f"{_gb_s(worst.usual_gb_s)} in {reference}. "
+        )
+        if others := [f"{run.curve.setup.series} ({run.share:.0%})" for run in rest]:
+            text += f"Other slow runs, as a percentage of the median: {listing(others, 10)}. "
+        text += "Compare the transports, settings and nodes of the runs."
+        yield Finding("warning", "slower-run", text, [r.curve.setup.series for r in (worst, *rest)])

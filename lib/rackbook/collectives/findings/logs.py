@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rackbook.collectives.analysis.tables import UNKNOWN
+from rackbook.collectives.findings.transport import Hardware, transport_findings
 from rackbook.collectives.readers.identification import LoggedRun, group_size
 from rackbook.collectives.readers.logs import has_wrong_values
 from rackbook.inputs.units import format_size
@@ -58,7 +59,7 @@ def _malformed(label: str, runs: list[LoggedRun]) -> Iterator[Finding]:
             text = f"{label}: the list of ranks has gaps or does not match the bus bandwidth, so "
             text += "the run is not compared with other results. Provide the complete log."
             yield Finding("warning", "partial-log", text, [label])
-        if section.average is not None and not section.readable_rows:
+        if section.saw_end and not section.readable_rows and not section.mixed:
             text = f"{label}: no row of {_name(run)} could be read. Provide the unedited log."
             yield Finding("problem", "unreadable-run", text, [label])
         if section.average is not None and section.error and not section.out_of_bounds:
@@ -73,11 +74,16 @@ def _unfinished(label: str, runs: list[LoggedRun]) -> Iterator[Finding]:
     by_cause = defaultdict(list)
     for run in unfinished:
         section = run.section
-        if section.rows and not (section.has_start or section.error or section.binary):
-            text = f"{label}: the first and last lines of a run are missing, so it is unknown "
-            text += "whether the run finished. Provide the complete log."
-            yield Finding("warning", "partial-log", text, [label])
-        else:
+        is_cut = section.saw_end or not (section.has_start or section.binary)
+        if is_cut and not section.error:
+            if section.rows:
+                text = f"{label}: the footer of {_name(run)} is missing or unreadable, so its "
+                text += "results are marked as incomplete. Provide the complete, unedited log."
+                yield Finding("warning", "partial-log", text, [label])
+            elif not section.saw_end:
+                text = f"{label}: {_name(run)} has no results. Provide the complete log."
+                yield Finding("problem", "unreadable-run", text, [label])
+        elif section.error or not (run.log.damage and section is run.log.sections[-1]):
             by_cause[" · ".join(filter(None, [section.error, section.warning]))].append(run)
     for cause, failed in by_cause.items():
         reason = f"The log says: {cause}." if cause else "The log does not say why."
@@ -94,7 +100,16 @@ def _setup(label: str, runs: list[LoggedRun], rdma: bool) -> Iterator[Finding]:
         yield Finding("warning", "collective-unknown", text, [label])
     for run in runs:
         section = run.section
-        yield from section.transport.findings(f"{label}: ", len(run.hosts) or None, rdma=rdma)
+        nodes = len(run.hosts)
+        hardware = Hardware(nodes or None, len(section.devices) // (nodes or 1), run.gpu, rdma)
+        yield from transport_findings(section.transport, hardware, f"{label}: ")
+        if section.too_slow:
+            text = (
+                f"{label}: nccl-tests reported FAILED for {run.collective}. Its average bus "
+                f"bandwidth of {section.average:g} GB/s is over 10% below NCCL_TESTS_MIN_BW. Look "
+                "for a slow node or link, or correct that limit."
+            )
+            yield Finding("problem", "test-failed", text, [label])
         users = Counter((device.host, device.address) for device in section.devices.values())
         if shared := [f"GPU {address} of {host}" for (host, address), n in users.items() if n > 1]:
             text = f"{label}: several ranks share {listing(shared)}, so the results do not measure "

@@ -1,12 +1,14 @@
 """Findings about a sweep that ran with torch.distributed: its samples, groups and transport."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from statistics import median
 
 import pandas as pd
 
-from rackbook.collectives.readers.transport import Transport
+from rackbook.collectives.findings.transport import Hardware, transport_findings
+from rackbook.collectives.readers.transport import Transport, is_relevant
 from rackbook.collectives.spec import Sweep
 from rackbook.inputs.units import format_size
 from rackbook.launch import links
@@ -17,6 +19,7 @@ from rackbook.record.shared_findings import measured_on_cpu
 from rackbook.run import Run
 from rackbook.stats.variation import stragglers
 
+_MESSAGE = re.compile(r"NCCL (INFO|WARN) (.*)")
 _PLACEMENTS = {"in_place": {True}, "out_of_place": {False}, "both": {True, False}}
 
 
@@ -25,7 +28,11 @@ def rank_findings(samples: pd.DataFrame, sweep: Sweep, run: Run) -> list[Finding
     return [
         *_skipped_sizes(samples),
         *_unsupported_placements(sweep),
-        *([measured_on_cpu("The backend was Gloo, not NCCL.")] if on_cpu else _transport(run)),
+        *(
+            [measured_on_cpu("The backend was Gloo, not NCCL.")]
+            if on_cpu
+            else _transport(run, sweep)
+        ),
         *slow_groups(samples, sweep.groups),
     ]
 
@@ -53,18 +60,35 @@ def _unsupported_placements(sweep: Sweep) -> Iterator[Finding]:
         yield Finding("info", "placement", text, fixed)
 
 
-def _transport(run: Run) -> list[Finding]:
+def _transport(run: Run, sweep: Sweep) -> list[Finding]:
+    findings = log_findings(run, sweep)
+    if any(finding.code.startswith("transport") for finding in findings):
+        return findings
+    text = "NCCL's log does not say which transport it used. Unset NCCL_DEBUG_FILE, and do not set "
+    return [*findings, Finding("warning", "transport-unknown", f"{text}NCCL_DEBUG in `env`.")]
+
+
+def log_findings(run: Run, sweep: Sweep) -> list[Finding]:
+    """What NCCL wrote to the ranks' logs. This also works if the launch failed."""
     transport, environment = Transport(), run.environment
-    for rank in environment["ranks"]:
-        path = Folder(run.folder).rank_log(rank["rank"])
+    logs = list(Folder(run.folder).logs.glob("rank-*.log"))
+    for path in logs:
         # On a shared file system, the log may not be visible on this node yet.
         with suppress(OSError), path.open(errors="replace") as log:
-            for line in log:
-                transport.read_line(line)
-    rdma, nvlink = links.has_rdma(environment), links.ring_gbit_s(environment, "node") > 0
-    findings = list(transport.findings("", len(environment["nodes"]), rdma=rdma, nvlink=nvlink))
-    text = "NCCL's log does not say which transport it used. Unset NCCL_DEBUG_FILE, and do not set "
-    return findings or [Finding("warning", "transport-unknown", f"{text}NCCL_DEBUG in `env`.")]
+            host = transport.hosts[log.readline().rpartition(" on ")[2].strip()]
+            for match in filter(None, map(_MESSAGE.search, log)):
+                if match[1] == "WARN" or is_relevant(match[2]):
+                    host.read(match[2])
+    if not (nodes := environment.get("nodes")):
+        return []
+    hardware = Hardware(
+        nodes=1 if sweep.groups == "node" else len(nodes),
+        ranks_per_node=1 if sweep.groups == "rail" else len(logs) // len(nodes),
+        gpu=listing(sorted({gpu["name"] for node in nodes for gpu in node["gpus"]})),
+        has_rdma=links.has_rdma(environment),
+        has_nvlink="ranks" in environment and links.ring_gbit_s(environment, "node") > 0,
+    )
+    return transport_findings(transport, hardware)
 
 
 def slow_groups(samples: pd.DataFrame, groups: str) -> list[Finding]:

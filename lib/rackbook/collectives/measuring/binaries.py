@@ -11,7 +11,8 @@ import pandas as pd
 from rackbook.collectives.findings.logs import run_findings
 from rackbook.collectives.readers.identification import group_size, runs_in
 from rackbook.collectives.readers.logs import rows_of
-from rackbook.collectives.readers.parser import Parser, Section, parse_file
+from rackbook.collectives.readers.parser import Parser, parse_file
+from rackbook.collectives.readers.sections import Section
 from rackbook.collectives.spec import Sweep
 from rackbook.errors import Error, UsageError
 from rackbook.inputs.nccl_conventions import DTYPES
@@ -22,6 +23,7 @@ from rackbook.launch.watch import START_UP_S
 from rackbook.prose import count
 from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder, explained
+from rackbook.record.provenance import tuning_variables
 from rackbook.run import Run
 
 
@@ -32,7 +34,7 @@ def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFram
     with run.measuring() as progress:
         cluster = run.cluster(with_torch=False)
         binaries = Binaries(sweep, cluster, folder, env)
-        run.environment["device"] = "cuda"
+        run.environment |= {"device": "cuda", "variables": tuning_variables(binaries.variables)}
         ranges = [(size, size) for size in sweep.sizes or ()] or [
             (sweep.min_bytes, sweep.max_bytes)
         ]
@@ -104,7 +106,7 @@ class Binaries:
         if not self._per_node:
             raise UsageError("nccl-tests needs GPUs, but none was found. Set --gpus-per-node.")
         self._ranks = self._per_node * len(self._hosts)
-        self._variables = {
+        self.variables = {
             **{name: value for name, value in os.environ.items() if name.startswith("OMPI_")},
             **cluster.variables({**env, **split_variables(sweep.groups, self._per_node)}),
         }
@@ -122,7 +124,7 @@ class Binaries:
     def run(self, collective: str, low: int, high: int, log: Path) -> None:
         hostfile = self._folder.logs.absolute() / "hostfile"
         starter, env = self._cluster.launcher.mpi_command(
-            self._sweep.mpi, self._per_node, self._variables, hostfile
+            self._sweep.mpi, self._per_node, self.variables, hostfile
         )
         binary = self._binary(collective)
         command = [*starter, *self._cluster.site.prefix, binary, *arguments(self._sweep, low, high)]

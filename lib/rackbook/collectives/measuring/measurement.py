@@ -14,7 +14,7 @@ from rackbook.collectives.analysis.tables import (
     split_into_series,
 )
 from rackbook.collectives.findings.logs import run_findings
-from rackbook.collectives.findings.ranks import rank_findings
+from rackbook.collectives.findings.ranks import log_findings, rank_findings
 from rackbook.collectives.measuring import binaries
 from rackbook.collectives.readers.identification import runs_in
 from rackbook.collectives.readers.logs import file_findings, parse_files, rows_of
@@ -27,6 +27,7 @@ from rackbook.inputs.nccl_conventions import (
     REDUCING,
     ROOTED,
     bus_factor,
+    forced_algorithm,
 )
 from rackbook.inputs.paths import Paths
 from rackbook.launch import links
@@ -64,21 +65,37 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
         run.environment["imported"] = _origin(measured.launches)
         run.environment["conditions"] = _conditions(measured.launches)
         return measured
+    # Rails measure the network, so they must not use NVLink between nodes.
+    env = NCCL_LOGGING | ({"NCCL_MNNVL_ENABLE": "0"} if sweep.groups == "rail" else {})
     if sweep.engine == "nccl-tests":
-        rows, findings = binaries.measure(sweep, run, NCCL_LOGGING)
+        rows, findings = binaries.measure(sweep, run, env)
     else:
-        samples = run.launch("rackbook.collectives.worker:main", sweep, env=NCCL_LOGGING)
+        try:
+            samples = run.launch("rackbook.collectives.worker:main", sweep, env=env)
+        except Error:
+            run.add(*(it for it in log_findings(run, sweep) if it.level != "info"))
+            raise
         rows = slowest_ranks(samples, sweep, run.environment)
         findings = rank_findings(samples, sweep, run)
     if rows.empty:
         run.add(*findings)
         run.raise_if_failed()
         raise Error(f"nothing was measured. {' '.join(finding.text for finding in findings[:2])}")
-    if sweep.link_gbit_s:
-        rows["link_gbit_s"] = _given_link(rows, sweep)
-    else:
-        rows["link_gbit_s"] = links.ring_gbit_s(run.environment, sweep.groups)
+    rows = make_table(_with_links(rows, sweep, run.environment))
     return Measurement(median_launches(rows)[SUMMARY], rows, findings)
+
+
+def _with_links(rows: pd.DataFrame, sweep: Sweep, environment: dict[str, Any]) -> pd.DataFrame:
+    """Add what the probe and the ranks' variables say about the links."""
+    nccl_algo = environment.get("variables", {}).get("NCCL_ALGO", "")
+    detected, given = links.ring_gbit_s(environment, sweep.groups), _given_link(rows, sweep)
+    return rows.assign(
+        link_gbit_s=given.fillna(detected),
+        link_detected=given.isna() & pd.notna(detected),
+        nics=None if sweep.link_gbit_s else links.ring_nics(environment, sweep.groups),
+        nvlink_domains=links.nvlink_domains(environment, sweep.groups),
+        algorithm=[forced_algorithm(nccl_algo, name) for name in rows["collective"]],
+    )
 
 
 def import_logs(paths: Paths, wanted: Sequence[str] = COLLECTIVES) -> Measurement:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from rackbook.collectives.analysis.references import find_system
 from rackbook.collectives.analysis.tables import UNKNOWN, file_labels
-from rackbook.collectives.readers.parser import Log, Section
+from rackbook.collectives.readers.sections import Log, Section
 from rackbook.inputs.nccl_conventions import COLLECTIVES, REDUCING, ROOTED, bus_factor
 from rackbook.prose import listing, squash
 
@@ -28,6 +29,20 @@ class LoggedRun:
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(device.host for device in self.section.devices.values()))
+
+    @property
+    def nvlink_domains(self) -> int | None:
+        """How many nodes the first communicator spans. Those joined by NVLink count as one."""
+        devices, transport = list(self.section.devices.values()), self.section.transport
+        hosts = len({device.host for device in devices if device.group == devices[0].group})
+        if transport.domains:
+            return min(transport.domains, hosts) or None
+        paths = {path.partition("/")[0] for path in transport.union(lambda host: host.paths)}
+        if transport.where(lambda host: "P2P/MNNVL" in host.paths):
+            return None if "NET" in paths else 1
+        system = find_system(self.gpu)
+        is_unknown = system and system.spans_nodes and hosts > 1 and "NET" not in paths
+        return None if is_unknown else hosts or None
 
     @property
     def gpu(self) -> str:

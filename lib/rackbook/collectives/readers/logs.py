@@ -8,10 +8,13 @@ from typing import Any
 
 import pandas as pd
 
+from rackbook.collectives.analysis.peers import cluster_names
 from rackbook.collectives.analysis.tables import SUMMARY, UNKNOWN, make_table
 from rackbook.collectives.readers.identification import LoggedRun, group_size, runs_in
-from rackbook.collectives.readers.parser import Log, Section, parse_file
+from rackbook.collectives.readers.parser import parse_file
+from rackbook.collectives.readers.sections import Log, Section
 from rackbook.errors import UsageError
+from rackbook.inputs.nccl_conventions import forced_algorithm
 from rackbook.inputs.paths import Paths, find_files, natural
 from rackbook.notebook.progress import Progress
 from rackbook.prose import listing
@@ -95,8 +98,9 @@ def rows_of(runs: Sequence[LoggedRun]) -> pd.DataFrame:
     # `hosts` lists only the first few nodes, so `node_set` distinguishes runs by all of them.
     ids: dict[frozenset[str], int] = {}
     rows = make_table(
-        record | {"node_set": ids.setdefault(frozenset(run.hosts), len(ids))}
-        for run in runs
+        record | {"node_set": ids.setdefault(hosts, len(ids)), "cluster": cluster}
+        for run, cluster in zip(runs, cluster_names([run.hosts for run in runs]), strict=True)
+        for hosts in [frozenset(run.hosts)]
         for record in _records(run)
     )
     rows["node_set"] = rows.groupby(["source", "hosts"])["node_set"].rank("dense").astype("int64")
@@ -122,6 +126,9 @@ def _records(run: LoggedRun) -> Iterator[dict[str, Any]]:
         "group_size": group_size(section),
         "gpu": run.gpu,
         "mixed": section.mixed,
+        "failed": section.too_slow or section.out_of_bounds > 0,
+        "nvlink_domains": run.nvlink_domains,
+        "algorithm": forced_algorithm(section.transport.setting("NCCL_ALGO"), run.collective),
     }
     for row in section.rows:
         for in_place, (time, algbw, busbw, wrong) in section.results(row).items():

@@ -6,23 +6,20 @@ write messages into the middle of rows, so a row is assembled from pieces.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from rackbook.collectives.readers.transport import Transport
+from rackbook.collectives.readers import json_output
+from rackbook.collectives.readers.lines import LONGEST_LINE, lines_of
+from rackbook.collectives.readers.sections import CELL, NUMBER, Device, Log, Row, Section
+from rackbook.collectives.readers.transport import is_relevant
 from rackbook.inputs import files
 
-_LONGEST_LINE = 1 << 16
 _DTYPE = r"u?int\d{0,2}|half|b?float\d{0,2}|double|char|(?:bf|fp)\d\d|(?:fp?8_?)?e\dm\d"
 _ROW = re.compile(rf"(?<![\d.])(\d{{1,16}})\s+(\d{{1,16}})\s+({_DTYPE})(?!\w)")
 _REDOP = re.compile(r"sum|prod|max|min|avg|mulsum|none")
-_NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?|-?inf|-?nan"
-_CELL = re.compile(rf"-1|N/A|{_NUMBER}")
-# A root or a count of wrong values, directly followed by a message. Neither has leading zeros.
-_CELL_BEFORE_MESSAGE = re.compile(rf"-1|N/A|0e\+00|0|{_NUMBER}")
 _ROW_FRAGMENT = re.compile(rf"\d\s+(?:{_DTYPE})|\s\d+\.\d+\s+\d+\.\d+\s")
 _NCCL_HOST = re.compile(r"([\w.-]{1,255}):\d+:\d+ \[\d+\]$")
+_SENDER = re.compile(r"(?<![\w.-])([\w.-]{1,255}):\d+:\d+ \[\d+\]")
 _TAG = re.compile(r"\[\d+,\d+\]<stdout>:")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
@@ -36,7 +33,8 @@ _PLACEMENTS = re.compile(r"#\s+((?:out-of|in)-place.*)")
 _HEADER = re.compile(r"#\s*size\s+count\s+type\s(.*)")
 _REDUCED = re.compile(r"#\s*Reducing maxBytes to (\d{1,20})")
 _BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
-_FOOTER = re.compile(rf"#?\s*Avg bus bandwidth\s*:\s*({_NUMBER})")
+_FOOTER = re.compile(rf"#?\s*Avg bus bandwidth\s*:\s*({NUMBER})\s*(FAILED)?")
+_END = re.compile(r"Out.of.bounds.values|Avg.bus.bandwidth|Collective.test.concluded")
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA|HIP|RCCL) failure|Test timeout|Invalid number of GPUs")
 _CRASH = re.compile(
     r"(?:srun|slurmstepd): error|Segmentation fault|Bus error|exited on signal|CANCELLED AT"
@@ -46,100 +44,14 @@ _CRASH = re.compile(
 _HARMLESS = re.compile(r"going to /tmp instead|TMPDIR|pseudo-terminal|ioctl\(TIOC|error: WARNING")
 
 
-@dataclass
-class Row:
-    bytes: int
-    count: int
-    dtype: str
-    redop: str = ""
-    cells: list[str] = field(default_factory=list)  # the root, if any, and then the numbers
-
-
-@dataclass(frozen=True)
-class Device:
-    group: int
-    host: str
-    address: str  # index and PCI bus id
-    name: str
-
-
-@dataclass
-class Section:
-    """One run of one binary."""
-
-    binary: str | None = None
-    has_start: bool = False
-    devices: dict[int, Device] = field(default_factory=dict)
-    columns: list[str] | None = None  # the column names after `type`
-    only_in_place: bool = False
-    rows: list[Row] = field(default_factory=list)
-    size_limit: int | None = None  # set if the largest size was reduced to fit in memory
-    mixed: bool = False  # the lines of several concurrent runs are interleaved
-    out_of_bounds: int = 0
-    average: float | None = None  # the average bus bandwidth in the footer
-    error: str | None = None
-    warning: str | None = None  # the last NCCL WARN line
-    transport: Transport = field(default_factory=Transport)
-    prefix_words: int = 0  # on the line that began the last row
-
-    @property
-    def width(self) -> int:
-        """The number of cells per placement: 4, or more with per-iteration statistics."""
-        times = [at for at, name in enumerate(self.columns or []) if name.endswith("time")]
-        return times[1] - times[0] if times[1:] else 4
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.rows and self.average is None and not self.error
-
-    @property
-    def readable_rows(self) -> list[Row]:
-        return [row for row in self.rows if self.results(row)]
-
-    def has_root(self, row: Row) -> bool:
-        if self.columns is None:
-            return row.cells[:1] == ["-1"] or len(row.cells) % 4 == 1
-        return "root" in self.columns
-
-    def results(self, row: Row) -> dict[bool, list[str]]:
-        """Map `in_place` to the time, algbw, busbw and errors, if all four were printed."""
-        cells = row.cells[self.has_root(row) :]
-        parts = [cells[:4], cells[self.width : self.width + 4]]
-        placements = [True] if self.only_in_place else [False, True]
-        return {
-            in_place: part
-            for in_place, part in zip(placements, parts, strict=False)
-            if len(part) == 4 and not {"N/A", "-1"} & set(part[:3])
-        }
-
-    def extend_row(self, words: list[str]) -> None:
-        """Append the cells at the start of `words` to the last row."""
-        row, root = self.rows[-1], "root" in (self.columns or [])
-        for word in (word.removesuffix("*") for word in words):  # old versions mark large errors
-            if _CELL.fullmatch(word):
-                row.cells.append(word)
-                continue
-            at = len(row.cells) - root
-            # Messages can appear only after the root and after the last cell of a placement.
-            is_boundary = at < 0 or at % self.width == self.width - 1
-            if is_boundary and (match := _CELL_BEFORE_MESSAGE.match(word)):
-                row.cells.append(match[0])
-            return
-
-
-@dataclass
-class Log:
-    path: Path
-    sections: list[Section]
-    damage: str | None = None  # why the file could not be read to its end
-    crash: str | None = None  # the first line that reports a crash
-
-
 def parse_file(path: Path) -> Log:
     parser = Parser()
     try:
         with files.open_text(path) as text:
-            parser.feed(iter(partial(text.readline, _LONGEST_LINE), ""))
+            head = text.read(4096) + text.readline(LONGEST_LINE)
+            if json_output.is_json_output(head) and "# nThread" not in head:
+                return json_output.parse_json(path, head + text.read(json_output.MAX_CHARACTERS))
+            parser.feed(lines_of(text, head))
     except OSError as error:
         return Log(path, parser.sections, getattr(error, "strerror", None) or str(error))
     return Log(path, parser.sections, crash=parser.crash)
@@ -161,13 +73,21 @@ class Parser:
             if not info:
                 self._read(line)
                 continue
-            self._latest.transport.read_line(message)
+            if is_relevant(message):
+                self._read_message(head, message)
             words = len(head.split())
             # Counting the words first avoids a search on millions of lines.
             if words > clean_words + 1 and _ROW_FRAGMENT.search(head):
                 self._read(self._without_host(head, clean_head))
             else:
                 clean_head, clean_words = head, words
+
+    def _read_message(self, head: str, message: str) -> None:
+        """Pass one of NCCL's messages to its host, whose name may follow the cell of a row."""
+        name = "".join(_SENDER.findall(head[-400:])[-1:])
+        if name not in self._hosts and re.match(r"[-\d.]|N/A", name):
+            name = max(filter(name.endswith, self._hosts), key=len, default=name)
+        self._latest.transport.hosts[name or "an unnamed host"].read(message)
 
     def _without_host(self, head: str, clean_head: str) -> str:
         """Remove NCCL's trailing `host:pid:tid [gpu]`. The host name may start with digits."""
@@ -185,8 +105,12 @@ class Parser:
         if line.count("<stdout>:") > 1:  # mpirun tags each read, even in the middle of a line
             tag, _, rest = line.partition("<stdout>:")
             line = f"{tag}<stdout>:{_TAG.sub('', rest)}"
-        if ("#" in line or "Avg bus" in line) and self._read_comment(line):
-            return
+        if "#" in line or "Avg bus" in line:
+            is_comment = self._read_comment(line)
+            if self.sections and _END.search(line):
+                self._section(line.partition("#")[0]).saw_end = True
+            if is_comment:
+                return
         if match := _ROW.search(line):
             self._begin_row(line, match)
         elif match := _FAILURE.search(line):
@@ -196,6 +120,7 @@ class Parser:
             section.error = section.error or line.strip()[:300]
         elif "NCCL WARN" in line:
             self._latest.warning = line[line.index("NCCL WARN") :].strip()[:300]
+            self._read_message(*line.split("NCCL WARN", 1))
         elif _CRASH.search(line):
             self._latest.error = self._latest.error or line.strip()[:300]
             if not self.crash and not _HARMLESS.search(line):
@@ -229,7 +154,7 @@ class Parser:
         elif match := _BOUNDS.search(line):
             self._section(line[: match.start()]).out_of_bounds = int(match[1])
         elif (match := _FOOTER.search(line)) and self.sections:
-            self._end(self._section(line[: match.start()]), float(match[1]))
+            self._end(self._section(line[: match.start()]), float(match[1]), bool(match[2]))
         return bool(match)
 
     def _begin(self, prefix: str) -> Section:
@@ -240,11 +165,15 @@ class Parser:
         self._by_prefix[prefix.strip()] = self._latest
         return self._latest
 
-    def _end(self, section: Section, average: float) -> None:
+    def _end(self, section: Section, average: float, too_slow: bool) -> None:
+        # Concurrent copies print their lines in any order, but each prints one start and one
+        # footer. A footer without a start of its own belongs to an earlier run that is still open.
+        if section.average is not None or not (section.has_start or section.binary):
+            opened = [at for at, run in enumerate(self.sections) if run.is_open]
+            for run in self.sections[opened[-1] :] if opened else ():
+                run.mixed = True
         if section.average is None:
-            section.average = average
-        elif self.sections[1:] and self.sections[-2].is_empty:
-            section.mixed = True  # this is the footer of the run that began just before it
+            section.average, section.too_slow = average, too_slow
 
     def _section(self, prefix: str) -> Section:
         if not self.sections:
@@ -265,12 +194,10 @@ class Parser:
         row = Row(int(match[1]), int(match[2]), match[3])
         if words and (redop := _REDOP.match(words[0])):
             row.redop, words = redop[0], words[1:] if redop[0] == words[0] else []
-        if not self.sections and not (words[3:] and all(map(_CELL.fullmatch, words[:4]))):
+        if not self.sections and not (words[3:] and all(map(CELL.fullmatch, words[:4]))):
             return  # without a header, only a complete row identifies nccl-tests output
         section = self._section(prefix)
         if section.average is not None:
-            # Rows after the footer come from a concurrent run, if one started before this run.
-            section.mixed |= len(self.sections) > 1 and self.sections[-2].is_empty
             section = section if section.mixed else self._begin(prefix)
         section.rows.append(row)
         section.prefix_words = len(prefix.split())
@@ -280,5 +207,5 @@ class Parser:
         skip = self._latest.prefix_words
         section = self._by_prefix.get(" ".join(words[:skip]), self._latest)
         cells = words[section.prefix_words :]
-        if section.rows and cells[3:] and all(map(_CELL.fullmatch, cells[:3])):
+        if section.rows and cells[3:] and all(map(CELL.fullmatch, cells[:3])):
             section.extend_row(cells)

@@ -52,17 +52,17 @@ def main(rank: Rank, **fields: Any) -> None:
 
 def form_group(rank: Rank, groups: str) -> Group:
     """Return this rank's group: all ranks, those of its node, or those with its local rank."""
-    world, per_node = list(range(rank.world_size)), rank.per_node
+    world, local = list(range(rank.world_size)), rank.index % rank.per_node
     if groups == "all":
         return Group(world, rank.index)
-    nodes = [world[first : first + per_node] for first in world[::per_node]]
-    partition = nodes if groups == "node" else [world[local::per_node] for local in range(per_node)]
-    for members in partition:  # torch requires every rank to create every group
-        rank.progress("process group creation")
-        handle = dist.new_group(members)
-        if rank.index in members:
-            own = Group(members, members.index(rank.index), handle)
-    return own
+    first = rank.index - local
+    members = (
+        world[first : first + rank.per_node] if groups == "node" else world[local :: rank.per_node]
+    )
+    rank.progress("process group creation")
+    # Every rank names only its own group, so NCCL forms all groups in one split of the world.
+    handle = dist.new_group(members, use_local_synchronization=True)
+    return Group(members, members.index(rank.index), handle)
 
 
 def _choose_cases(rank: Rank, sweep: Sweep, group: Group) -> list[Case]:
