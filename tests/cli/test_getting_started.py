@@ -17,6 +17,13 @@ def test_the_doctor_names_what_is_absent_or_broken_with_its_remedy(tmp_path, cli
     assert "libcuda.so is missing), so qebc is skipped. Run: rackbook install" in lines["TorchRec"]
 
 
+def test_a_cuda_build_on_a_node_without_a_driver_is_not_broken(tmp_path, monkeypatch):
+    cause = "libnvidia-ml.so.1: cannot open shared object file"
+    (tmp_path / "for_gpus.py").write_text(f"raise OSError('no library') from OSError({cause!r})")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert doctor._module("TorchRec", "for_gpus", "").state == "absent"
+
+
 def test_a_folder_that_cannot_be_written_is_broken(tmp_path):
     assert doctor._folder(tmp_path / "absent/outputs").state == "broken"
 

@@ -134,6 +134,8 @@ def _module(name: str, module: str, without: str) -> Check:
         return Check(name, "absent", without)
     code = f"import {module}, importlib.metadata as m; print(m.version({module!r}))"
     tried = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if "libnvidia-ml.so.1: cannot open" in tried.stderr:  # as on a login node
+        return Check(name, "absent", "this is its CUDA build, which runs only on nodes with GPUs.")
     if tried.returncode:
         said = tried.stderr.strip().rpartition("\n")[2][:200]
         return Check(name, "broken", f"it fails to import ({said}), so {without}")
