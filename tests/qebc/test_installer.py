@@ -7,8 +7,10 @@ from importlib.util import find_spec
 
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 import rackbook
+from rackbook.cli import load_commands
 from rackbook.launch import torch_builds
 from rackbook.qebc import Lookups, installer, measuring
 from support import need
@@ -35,10 +37,10 @@ print(json.dumps([*torch, machine["gpu"], present, chosen, build * works, fault]
 
 
 @pytest.fixture
-def install(tmp_path, cli):
+def install(tmp_path):
     """Gives the command's output, and what it asked of pip."""
     python = tmp_path / "python"
-    python.write_text(f"#!{sys.executable}{PYTHON}")
+    python.write_text(f"#!{sys.executable} -S{PYTHON}")
     python.chmod(0o755)
 
     def run(*flags, status=0, **machine):
@@ -46,7 +48,11 @@ def install(tmp_path, cli):
         usual |= {"torch": "2.9.1+cu128", "cuda": "12.8", "release": "1.4", "chosen": False}
         usual |= {"missing": "libnvidia-ml.so.1"}
         (tmp_path / "machine.json").write_text(json.dumps(usual | machine))
-        output = cli("install", "qebc", "--python", python, *flags).finish(status).output
+        done = CliRunner().invoke(
+            load_commands(), ["install", "qebc", f"--python={python}", *flags]
+        )
+        assert (done.exit_code, isinstance(done.exception, rackbook.Error)) == (status, status == 1)
+        output = f"{done.output}{done.exception or ''}"
         return output, (tmp_path / "pip.log").read_text().splitlines()
 
     return run

@@ -119,7 +119,8 @@ def _builds_to_try(found: Environment, build: str) -> list[str]:
     if build == "cuda" and not found.cuda:
         raise Error(
             f"FBGEMM's CUDA build needs a CUDA build of torch, and torch {found.torch} is not one. "
-            f"Use `--build cpu`, or first {torch_builds.CHOICES}"
+            "For AMD GPUs, install FBGEMM's ROCm build with pip, from PyTorch's index. Otherwise "
+            f"use `--build cpu`, or first {torch_builds.CHOICES}"
         )
     if build != "auto":
         return [build]
