@@ -54,6 +54,7 @@ def test_chosen_steps_are_captured_and_the_job_runs_to_its_own_end(nsys, profile
     options = ["--steps=3-5", "--ranks=0,4-7", "--metrics", "--scratch=local"]
     command = profile(*options, job=TRAINING, RANK="5", LOCAL_RANK="0").finish(7)
     assert "trained" in command.output
+    assert "Generat" not in command.output  # nsys's progress is not passed on
     report, export = sorted((tmp_path / "captures").iterdir())
     assert (report.suffix, export.suffix, export.name[:9]) == (".nsys-rep", ".sqlite", "rank0005-")
     assert export.stat().st_mode & 0o077 == 0
@@ -126,6 +127,41 @@ def test_when_profiling_fails_the_job_runs_once_all_the_same(nsys, profile, opti
     job = "print('the job ran'); raise SystemExit(4)"
     output = profile(option, job=job, TMPDIR=str(Path.cwd())).finish(4).output
     assert (output.count("the job ran"), complaint in output) == (1, True), output
+
+
+OTHER_NSYS = """#!/bin/sh
+for word; do
+    case $word in {refused}) echo "{complaint} '$word'"; exit 1;; esac
+done
+case "$*" in *--trace=none*) exit 0;; esac
+echo "$@" > options
+echo "Collecting data..."; echo "WARNING: the driver is too new"
+while [ "${{1#--output}}" = "$1" ]; do shift; done; shift
+exec "$@"
+"""
+
+
+@pytest.mark.parametrize(
+    ("refused", "complaint", "used"),
+    [
+        (
+            "--nic-metrics=true",
+            "Illegal argument",
+            {"--nic-metrics=lf", "--cuda-event-trace=false"},
+        ),
+        ("--nic-metrics=lf|--cuda-event-trace=*", "unrecognised option", {"--nic-metrics=true"}),
+    ],
+)
+def test_each_nsys_gets_options_that_it_accepts_and_its_warnings_are_kept(
+    profile, tmp_path, refused, complaint, used
+):
+    (nsys := tmp_path / "nsys").write_text(OTHER_NSYS.format(refused=refused, complaint=complaint))
+    nsys.chmod(0o755)
+    output = profile(f"--nsys={nsys}", "--metrics", job="print('the job ran')").finish(0).output
+    options = Path("options").read_text().split()
+    assert {word for word in options if word.startswith(("--nic", "--cuda-event"))} == used
+    assert output.count("the job ran") == 1
+    assert "the driver is too new" in output and "Collecting data" not in output
 
 
 @pytest.mark.parametrize(

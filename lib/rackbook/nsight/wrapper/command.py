@@ -1,6 +1,7 @@
 """Run one rank under `nsys profile`. If profiling fails, the job still runs."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,8 +21,16 @@ from rackbook.record.provenance import hostname
 _LOCAL_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _METRICS = {  # the spellings of each option, newest first
     "GPU": ("--gpu-metrics-devices=all", "--gpu-metrics-device=all"),
-    "network": ("--nic-metrics=true",),
+    "network": ("--nic-metrics=lf", "--nic-metrics=true"),
 }
+_WRONG_SPELLING = re.compile(f"{UNKNOWN_OPTION}|illegal|invalid", re.IGNORECASE)
+# nsys 2025.1 traces CUDA events by default, which can add false dependencies between streams.
+# Older versions refuse the option.
+_EVENT_TRACE = "--cuda-event-trace"
+_ROUTINE = re.compile(  # what nsys prints during any capture
+    r"$|\[\d+/\d+\]|/|Generat(ing|ed)|Collecting data|Processing|Capture range (started|ended)"
+)
+_MAX_MESSAGES = 10
 
 
 def _number(names: Sequence[str]) -> int:
@@ -50,19 +59,23 @@ def run_profiled(capture: Capture, command: Sequence[str]) -> int:
         _exec(command)
 
     job = JobProcess(command, scratch)
-    base = [nsys, "profile", *capture.options(), f"--output={str(scratch).replace('%', '%%')}/rank"]
+    output = f"--output={str(scratch).replace('%', '%%')}/rank"
     extras = _available_metrics(nsys, rank, scratch) if capture.metrics and not local_rank else []
     steps = f"{capture.steps[0]}-{capture.steps[-1]}" if capture.steps else ""
     env = {STEPS_VARIABLE: steps, "NSYS_NVTX_PROFILER_REGISTER_ONLY": "0"}
-    status = job.run([*base, *extras], env)
+    for optional in ([*extras, f"{_EVENT_TRACE}=false"], extras):
+        status = job.run([nsys, "profile", *capture.options(optional), output], env)
+        said = job.messages()
+        if status is not None or _EVENT_TRACE.lstrip("-") not in _nsys_error(said):
+            break
     if status is None:
-        log(
-            rank,
-            f"is not profiled. nsys reported: {_nsys_error(job.log.read_text(errors='replace'))}",
-        )
+        log(rank, f"is not profiled. nsys reported: {_nsys_error(said)}")
         shutil.rmtree(scratch, ignore_errors=True)
         job.raise_signals()
         _exec(command)
+    lines = dict.fromkeys(line.strip() for line in said.splitlines())
+    for line in [line for line in lines if not _ROUTINE.match(line)][:_MAX_MESSAGES]:
+        log(rank, f"got a message from nsys: {line}")
     try:
         deliver(nsys, scratch, expand_user(capture.out), rank, bool(capture.steps))
         shutil.rmtree(scratch, ignore_errors=True)
@@ -92,7 +105,7 @@ def _available_metrics(nsys: str, rank: int, scratch: Path) -> list[str]:
     allowed = []
     for kind, spellings in _METRICS.items():
         for option in spellings:
-            if UNKNOWN_OPTION not in (error := _trial_error(nsys, option, scratch)):
+            if not _WRONG_SPELLING.search(error := _trial_error(nsys, option, scratch)):
                 break
         if error:
             log(rank, f"continues without {kind} metrics. nsys reported: {error}")

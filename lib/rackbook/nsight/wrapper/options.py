@@ -1,5 +1,6 @@
 """The options of `rackbook profile`, and the nsys options that they become."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -53,13 +54,15 @@ class Capture:
             return self.ranks == "all" or local_rank == 0
         return any(rank in span for span in self.ranks)
 
-    def options(self) -> list[str]:
+    def options(self, optional: Sequence[str] = ()) -> list[str]:
+        """The options for nsys. The user's own replace ours, including the `optional` ones."""
         options = ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--wait=primary"]
         options += [f"--delay={max(1, round(self.delay))}"] if self.delay else []
         options += [f"--duration={max(1, round(self.duration))}"] if self.duration else []
         if self.steps:
             options += ["--capture-range=nvtx", f"--nvtx-capture={CAPTURE_RANGE}"]
             options += ["--capture-range-end=stop"]
+        options += optional
         own = {argument.partition("=")[0] for argument in self.nsys_args}
         kept = [option for option in options if option.partition("=")[0] not in own]
         return [*kept, *self.nsys_args, "--kill=none"]

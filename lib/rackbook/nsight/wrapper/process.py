@@ -25,7 +25,7 @@ class JobProcess:
     """
 
     def __init__(self, command: Sequence[str], scratch: Path) -> None:
-        self._command, self._scratch, self.log = command, scratch, scratch / "nsys.log"
+        self._command, self._scratch, self._log = command, scratch, scratch / "nsys.log"
         self._signals: list[int] = []
         # Under nohup, SIGHUP stays ignored.
         self._forwarded = [n for n in shim.SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
@@ -34,6 +34,12 @@ class JobProcess:
         with suppress(OSError, ValueError):
             return int((self._scratch / name).read_text())
         return None
+
+    def messages(self) -> str:
+        """What nsys printed. The job's own output is not among it."""
+        with suppress(OSError):
+            return self._log.read_text(errors="replace")
+        return ""
 
     def raise_signals(self) -> None:
         """Raise the signals that arrived for a job that never started."""
@@ -50,7 +56,7 @@ class JobProcess:
         passed = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in (0, 1, 2, watched)]
         starter = [sys.executable, "-I", "-S", shim.__file__, str(self._scratch), *map(str, passed)]
         (self._scratch / "command").write_bytes(b"\0".join(map(os.fsencode, self._command)))
-        with self.log.open("w") as log:
+        with self._log.open("w") as log:
             try:
                 profiler = subprocess.Popen(
                     [*nsys, *starter],
