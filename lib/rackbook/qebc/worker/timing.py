@@ -73,7 +73,8 @@ def _kernel_times(module: Any, device: torch.device) -> Iterator[list[float]]:
     """Time the lookup kernels. FBGEMM's bounds check is included, since lookup.c also has one."""
     own = isinstance(module, Accelerated) and module.engine == "rackbook"
     owner, names = (module.lookup(), ["kernel"]) if own else (torch.ops.fbgemm, _OPERATORS)
-    kernels, times = {name: getattr(owner, name) for name in names}, []
+    kernels = {name: getattr(owner, name) for name in names}
+    times: list[float] = []
     timed = _on_gpu if device.type == "cuda" else _on_cpu
     vars(owner).update({name: partial(timed, times, kernel) for name, kernel in kernels.items()})
     try:
