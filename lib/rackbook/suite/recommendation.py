@@ -1,5 +1,6 @@
 """The ranking section of the index: the ranks, the confirmation, and the setting to use."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -77,8 +78,8 @@ def conclusion(ranking: Ranking) -> Finding:
         gain = _describe(contrast, contrast.better[0])
         loss = _describe(contrast, contrast.worse[0] if contrast.worse else ALL_CASES)
         text = (
-            f"{name} is better than {baseline} in some cases ({gain}), but not in others "
-            f"({loss}). It is not recommended. To decide, sweep only the cases that your job uses."
+            f"compared with {baseline}, {name} gives {gain}, but {loss}. It is not recommended. "
+            "To decide, sweep only the cases that your job uses."
         )
         return finding("info", "trade-off", text)
     launches = count(ranking.confirmation[0].parameters["launches"], "new launch")
@@ -114,8 +115,10 @@ def _baseline(ranking: Ranking) -> str:
 
 
 def _describe(contrast: Contrast, case: Case) -> str:
-    what = "the mean of all cases" if case == ALL_CASES else f"{case.name} {case.metric}"
-    return f"{contrast.comparisons[case].ratio:.2f}× for {what}"
+    what = "the mean of all cases" if case == ALL_CASES else f"{case.name}, {case.metric}"
+    if not 0 < (gain := contrast.gain(case)) < math.inf:
+        return f"no ratio for {what}"
+    return f"a {'gain' if gain >= 1 else 'loss'} of {abs(gain - 1):.0%} in {what}"
 
 
 def _scope(ranking: Ranking) -> str:
@@ -131,8 +134,11 @@ def _scope(ranking: Ranking) -> str:
 def _exclusions(ranking: Ranking) -> list[Finding]:
     if not (names := [name for name in ranking.excluded if name != ranking.baseline]):
         return []
-    text = f"{ranking.workload}: not ranked and never recommended: {listing(names)}. The first: "
-    return [Finding("warning", "setting-excluded", text + ranking.excluded[names[0]], names)]
+    text = (
+        f"{ranking.workload}: {count(len(names), 'setting')} cannot be recommended "
+        f"({listing(names)}). {names[0]}: {ranking.excluded[names[0]]}"
+    )
+    return [Finding("warning", "setting-excluded", text, names)]
 
 
 def _lines(ranking: Ranking) -> list[str]:
@@ -153,8 +159,9 @@ def _overall_table(ranking: Ranking, ranked: pd.DataFrame) -> Table:
     table = pd.DataFrame(index=list(dict.fromkeys([*ranking.scores, *ranking.excluded])))
     table["score"] = pd.Series(ranking.scores, dtype=float) / base
     table = table.join(counts).assign(note=pd.Series(ranking.excluded, dtype=object))
+    relative_to = _baseline(ranking) if reference else "the best"
     caption = (
-        f"The score is the geometric mean of all cases, relative to {reference or 'the best'}. "
+        f"The score is the geometric mean of all cases, relative to {relative_to}. "
         "Higher is better. The next columns count the cases in which a setting is the best, is "
         "tied with the best within noise, or is worse."
     )
