@@ -1,4 +1,4 @@
-"""The commands that start from an earlier run: compare, rerun and report."""
+"""The commands that start from earlier runs: compare, history, rerun and report."""
 
 import shlex
 from pathlib import Path
@@ -43,6 +43,21 @@ def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str 
     else:
         terminal.result(result)
     finish(plan, junit, quietly=markdown)
+
+
+@rackbook.command()
+@click.argument("runs", nargs=-1, required=True, metavar="FOLDER...")
+@click.option("--since", metavar="DATE", help="Ignore earlier runs. Write it like 2026-03-31.")
+@click.option("--tolerance", metavar="SHARE", help="A smaller change counts as no change. [5%]")
+@junit_option
+@verbose_flag
+@out_option
+def history(junit: Path | None, out: Path | None, **values: object) -> None:
+    """Show when the results of many runs changed. Exits with 3 while a regression lasts."""
+    settings = [Setting(key, value) for key, value in values.items() if value is not None]
+    plan = Plan(RunFolder.at(out), points(catalog.select(["history"]), settings, "quick"))
+    commands.run_here(plan, terminal.result)
+    finish(plan, junit)
 
 
 @rackbook.command()
