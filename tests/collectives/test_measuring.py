@@ -194,6 +194,41 @@ def test_the_transport_is_read_from_the_ranks_logs(monkeypatch, said, code):
     assert [finding.code for finding in findings] == [code]
 
 
+def test_a_launch_that_fails_at_start_up_keeps_the_cause_that_nccl_logged(monkeypatch):
+    run = start()
+    node = {"host": "a", "gpus": [{"name": "X1"}], "links": []}
+    run.environment.update(device="cuda", nodes=[node])
+    warning = "a:1:1 [0] shm.cc:1 NCCL WARN Error while creating shared memory segment /dev/shm/x"
+    (run.folder / "logs/rank-0.log").write_text(f"== worker, launch 0, on a\n{warning}\n")
+
+    def fail(*_, **__):
+        raise Error("rank 0 failed")
+
+    monkeypatch.setattr(run, "launch", fail)
+    with pytest.raises(Error, match="rank 0"):
+        measure(Sweep(), run)
+    (finding,) = rackbook.load(run.folder).findings
+    assert (finding.code, finding.subjects) == ("nccl-setup", ["a"])
+
+
+def test_measured_rails_avoid_nvlink_and_share_a_given_rate(monkeypatch):
+    run, seen = start(), {}
+    node = {"gpus": [], "gpus_on_bus": 2, "nvlink_gbit_s": [], "links": [], "nvlink_domain": "a"}
+    ranks = [{"rank": rank, "host": "ab"[rank // 2]} for rank in range(4)]
+    run.environment.update(device="cuda", nodes=[node | {"host": h} for h in "ab"], ranks=ranks)
+    case = {"launch": 0, "collective": "reduce", "bytes": 1024, "in_place": True, "ranks": 2}
+    case |= {"time_us": 9.0, "host_us": 1.0, "wrong": 0, "complete": True}
+
+    def launch(*_, env):
+        run.environment["variables"] = seen["env"] = env
+        return pd.DataFrame(case | rank for rank in ranks)
+
+    monkeypatch.setattr(run, "launch", launch)
+    rows = measure(Sweep(groups="rail", link_gbit_s=800), run).launches
+    assert seen["env"]["NCCL_MNNVL_ENABLE"] == "0"
+    assert (rows["link_gbit_s"][0], rows["nvlink_domains"][0]) == (400, 2)
+
+
 def test_the_worker_runs_under_torchrun(tmp_path, spawn):
     arguments = {"collectives": "all_gather", "sizes": "1K"}
     task = Task(

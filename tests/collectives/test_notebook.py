@@ -21,6 +21,8 @@ def test_rackbook_run_measures_and_prints_the_reports_path(tmp_path, cli):
         2,
         2,
     ]
+    assert list(result.tables["verdicts"]["verdict"]) == ["cannot tell"] * 2
+    assert result.answer.startswith("Cannot tell")
     summary = result.tables["summary"]
     assert list(summary)[: len(REQUIRED)] == REQUIRED
     assert list(summary["bytes"]) == [1024 << n for n in range(7)] * 2

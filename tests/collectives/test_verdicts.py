@@ -143,6 +143,24 @@ def test_a_rate_that_the_result_exceeds_is_doubted_for_every_collective(real_log
     assert "79% of 8 × 400 Gbit/s" in result.answer
 
 
+@pytest.mark.parametrize(
+    ("ranks", "busbw", "link", "expected"),
+    [(32, 190, None, 1600), (4, 24, None, 200), (32, 190, 1500, 1500)],
+)
+def test_the_rate_in_a_log_counts_unless_one_is_given(judge, ranks, busbw, link, expected):
+    ports = [(n, "IB", 200_000) for n in range(8)] + [(8, "RoCE", 100_000)]
+    info = [
+        "NET/IB: [0] mlx5_{}:uverbs0:1/{} provider=Mlx5 speed={} ar=1".format(*p) for p in ports
+    ]
+    result = judge(busbw, ranks=ranks, link=link, info=info)
+    assert (result.row.verdict, result.launches["link_gbit_s"][0]) == ("healthy", expected)
+
+
+def test_a_result_that_the_gpus_cannot_reach_is_not_healthy(judge):
+    result = judge(2500, ranks=8, nodes=1)
+    assert (result.row.verdict, list(result.alarms)) == ("cannot tell", ["impossible-result"])
+
+
 def test_pcie_between_the_gpus_may_explain_a_slow_ring(judge):
     assert judge(15, gpu="NVIDIA L40S", link=400).row.verdict == "cannot tell"
 

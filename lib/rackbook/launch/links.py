@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Collection
 from typing import Any
 
 _RDMA = ("infiniband", "slingshot", "rdma", "roce")
@@ -70,13 +71,18 @@ def _nvlink(node: dict[str, Any], ranks: int) -> float:
 def _ports(node: dict[str, Any], ranks: int, on_gpus: bool) -> list[float]:
     """The rates of the ports that this many ranks use. Empty if that is unknown."""
     up = [link for link in node["links"] if link["up"] and link["gbit_s"]]
-    # One job uses one kind of network. Beside InfiniBand, RoCE ports are the front end's.
-    kind = next((kind for kind in _RDMA if any(link["kind"] == kind for link in up)), None)
-    rdma = sorted((link["gbit_s"] for link in up if link["kind"] == kind), reverse=True)
-    if on_gpus and rdma:
-        # Each GPU has its share of the ports. Those left over are for storage and management.
-        gpus = max(len(node["gpus"]), node["gpus_on_bus"]) or ranks  # a job may see only some
-        return rdma[: ranks * max(1, len(rdma) // gpus)]
+    gpus = max(len(node["gpus"]), node["gpus_on_bus"]) or ranks  # a job may see only some
+    if rdma := rdma_ports([(link["kind"], link["gbit_s"]) for link in up], gpus, ranks):
+        return rdma if on_gpus else []
     # Sockets use one port, and with several of different rates we cannot tell which.
     rates = {link["gbit_s"] for link in up if link["kind"] == "ethernet"}
-    return list(rates) if len(rates) == 1 and not rdma else []
+    return list(rates) if len(rates) == 1 else []
+
+
+def rdma_ports(ports: Collection[tuple[str, float]], gpus: int, ranks: int) -> list[float]:
+    """The rates of the RDMA ports that `ranks` GPUs use, from each port's kind and rate."""
+    # One job uses one kind of network. Beside InfiniBand, RoCE ports are the front end's.
+    used = next((kind for kind in _RDMA if any(own == kind for own, _ in ports)), None)
+    rates = sorted((rate for kind, rate in ports if kind == used), reverse=True)
+    # Each GPU has its share of the ports. Those left over are for storage and management.
+    return rates[: ranks * max(1, len(rates) // gpus)]

@@ -237,7 +237,7 @@ class Curve:
 
 def curves_of(table: pd.DataFrame) -> list[Curve]:
     rows = as_launches(table)
-    rows = rows[(rows["bytes"] > 0) & rows["busbw_gb_s"].notna()]
+    rows = rows[(rows["bytes"] > 0) & rows["busbw_gb_s"].between(0, math.inf, inclusive="left")]
     counts = rows["wrong"].astype(object).where(rows["wrong"].notna(), None)
     known = rows.assign(wrong=counts, time_us=rows["time_us"].fillna(0))
     samples = list(map(Sample, *(known[name].tolist() for name in Sample._fields)))

@@ -107,9 +107,8 @@ def _published(setup: Setup) -> Expectation | None:
     else:
         return None
     basis = f"the {result.busbw_gb_s} GB/s {kind} for {result.ranks} × {system.name}"
-    return Expectation(
-        "published", low, high, result.busbw_gb_s, f"{basis} ({result.source})", caveat
-    )
+    basis, limit = f"{basis} ({result.source})", _FASTEST_TREE * high
+    return Expectation("published", low, high, result.busbw_gb_s, basis, caveat, limit_gb_s=limit)
 
 
 def _on_nvlink(setup: Setup) -> Expectation | None:
@@ -137,20 +136,17 @@ def _link_name(setup: Setup) -> str:
 
 
 def _on_known_network(setup: Setup) -> Expectation:
-    system, gbit_s, nics, name = (
-        find_system(setup.gpu),
-        setup.link_gbit_s,
-        setup.nics,
-        _link_name(setup),
-    )
-    if system and not setup.link_detected:
-        nics = next((n for n, each in system.networks if n * each == gbit_s), 0)
+    gbit_s, nics, name = setup.link_gbit_s, setup.nics, _link_name(setup)
+    if not setup.link_detected and (system := find_system(setup.gpu)):
+        fitting = [each for count, each in system.networks if count * each == gbit_s]
+        nics = round(gbit_s / fitting[0]) if len(fitting) == 1 else 0
         # A job that uses only some GPUs of a node can fill only the NICs of those GPUs.
-        if nics > (per_node := _ranks_per_node(setup)) and system.gbit_s_per_gpu:
-            nics, gbit_s = per_node, gbit_s / nics * per_node
-            name = f"these GPUs' part of {name}"
-    if nics > 1 or gbit_s != setup.link_gbit_s:
-        name += f" ({nics} × {gbit_s / nics:,g} Gbit/s)"
+        per_node, each = _ranks_per_node(setup), min(fitting, default=system.gbit_s_per_gpu)
+        if per_node * each < gbit_s:
+            name = f"the {per_node} × {each} Gbit/s that these GPUs can use of {name}"
+            limit = _on_network(setup, gbit_s, name, nics).limit_gb_s
+            return _on_network(setup, per_node * each, name, per_node)._replace(limit_gb_s=limit)
+    name += f" ({nics} × {gbit_s / nics:,g} Gbit/s)" if nics > 1 else ""
     return _on_network(setup, gbit_s, name, nics)
 
 

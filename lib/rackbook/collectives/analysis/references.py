@@ -26,7 +26,8 @@ class System(NamedTuple):
     ring: Published | None  # without reduction in the switch
     best: Published | None  # with NCCL's default settings
     networks: tuple[tuple[int, int], ...]  # the usual NICs per node and their Gbit/s, fastest first
-    gbit_s_per_gpu: int | None = 400  # the fastest NIC that the GPU's PCIe link can fill
+    gbit_s_per_gpu: int = 400  # the most that one GPU can send to NICs, which PCIe limits
+    gpus_per_node: int = 8
     has_switch: bool = True  # without one, the bandwidth grows with the number of GPUs
     has_nvls: bool = False  # whether the switch can reduce
     spans_nodes: bool = False  # whether NVLink can join several nodes
@@ -72,7 +73,8 @@ _SYSTEMS = [
         ring=None,
         best=None,
         networks=((4, 200), (1, 400), (1, 200)),
-        gbit_s_per_gpu=None,
+        gbit_s_per_gpu=1600,
+        gpus_per_node=4,
     ),
     System(
         "GB200",
@@ -80,7 +82,8 @@ _SYSTEMS = [
         ring=Published(4, 680, _AZURE_GUIDE),
         best=Published(72, 839, "coreweave/nccl-tests"),
         networks=((4, 400), (2, 400)),
-        gbit_s_per_gpu=None,
+        gbit_s_per_gpu=1600,
+        gpus_per_node=4,
         has_nvls=True,
         spans_nodes=True,
     ),
@@ -90,7 +93,8 @@ _SYSTEMS = [
         ring=None,
         best=Published(72, 800, "Azure/ai-infrastructure-on-azure", 937),
         networks=((4, 800), (4, 400)),
-        gbit_s_per_gpu=None,
+        gbit_s_per_gpu=1600,
+        gpus_per_node=4,
         has_nvls=True,
         spans_nodes=True,
     ),

@@ -152,7 +152,7 @@ def _why_unknown(curve: Curve, is_doubted: bool) -> str:
     if curve.has_one_rank:
         return "only one rank ran"
     if is_doubted:
-        return "the link rate is too low to be right"
+        return "the result is faster than the link allows"
     if curve.on_cpu:
         return "the CPU may be the limit, and no link rate was given"
     if not setup.group_size:

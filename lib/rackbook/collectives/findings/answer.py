@@ -49,7 +49,8 @@ def answer(launches: pd.DataFrame, findings: Sequence[Finding]) -> str:
     if leaders[1:]:
         counts = Counter(leader.verdict for leader in leaders)
         tally = listing(f"{counts[it]:,} {it}" for it in reversed(ORDER) if counts[it])
-        parts.append(f"of {len(leaders):,} runs, {tally.replace('cannot tell', 'inconclusive')}")
+        tally = tally.replace("cannot tell", "inconclusive")
+        parts.append(f"{len(leaders):,} runs were judged ({tally})")
     opening = verdict.capitalize()
     is_explained = bool(lead and lead[0] == verdict)
     if verdict == "cannot tell" and worst and worst.likely and not lead and worst.curve.is_complete:
@@ -92,7 +93,8 @@ def _lead(findings: Sequence[Finding], worst: Judgement | None) -> tuple[Verdict
 
 
 def _result(judgement: Judgement, has_lead: bool, is_explained: bool) -> str:
-    curve, setup, rating = judgement.curve, judgement.curve.setup, judgement.shown
+    curve, setup = judgement.curve, judgement.curve.setup
+    rating = judgement.shown if judgement.verdict == "cannot tell" else judgement.rating
     if curve.has_one_rank:
         return "the bandwidth is unknown, because only one rank ran"
     text = f"{curve.name} reaches a bus bandwidth of {result_text(curve)}"

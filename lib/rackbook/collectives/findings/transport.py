@@ -126,13 +126,17 @@ def _nics(log: Transport, hardware: Hardware) -> Iterator[Finding]:
             "the nodes have more, check NCCL_IB_HCA and the devices of the container."
         )
         yield Finding("info", "nic-selection", text, log.where(lambda host: host.nics))
-    if hosts := log.where(lambda host: len(set(host.nics.values())) > 1):
+    if hosts := log.where(lambda it: {*it.nics.values()} == {"IB", "RoCE"} or _has_slow_port(it)):
         text = (
-            f"NCCL uses both InfiniBand and RoCE ports on {listing(hosts)}. A slower front-end "
-            "port limits the bandwidth. Select the ports of the GPU network with NCCL_IB_HCA."
+            f"NCCL uses ports of different kinds or rates on {listing(hosts)}. The slowest can "
+            "limit the bandwidth. Check `ibstat`, and exclude front-end ports with NCCL_IB_HCA."
         )
         yield Finding("warning", "nic-selection", text, hosts)
     yield from _few_channels(log, min(most, hardware.ranks_per_node), "the NICs")
+
+
+def _has_slow_port(host: Host) -> bool:
+    return len({gbit_s for _, gbit_s in host.ports.values()}) > 1
 
 
 def _few_channels(log: Transport, needed: int, links: str) -> Iterator[Finding]:

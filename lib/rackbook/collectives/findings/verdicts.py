@@ -104,7 +104,10 @@ def _doubted_rate(curve: Curve, expected: Expectation) -> Finding:
     times = curve.end.busbw_gb_s / expected.reference_gb_s
     text = (
         f"{curve.name} reaches {result_text(curve)}, which is {times:.1f} times {expected.basis}. "
-        "That is impossible, so the rate was not used. Set `link_gbit_s` to the total of all NICs "
-        "of a node, in Gbit/s and not in GB/s."
+        "That is impossible, so the result was not judged by it. "
     )
+    if expected.kind == "published":
+        text += "Check that the log is unedited, and that all ranks took part."
+        return Finding("warning", "impossible-result", text, [curve.setup.series])
+    text += "Set `link_gbit_s` to the total of all NICs of a node, in Gbit/s and not in GB/s."
     return Finding("warning", "link-rate-doubtful", text, [curve.setup.series])

@@ -60,8 +60,9 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
     """
     if sweep.logs:
         measured = import_logs(sweep.logs, sweep.collectives)
-        for table in (measured.summary, measured.launches):
-            table["link_gbit_s"] = _given_link(table, sweep)
+        if sweep.link_gbit_s:
+            summary, launches = (_with_given_rate(it, sweep.link_gbit_s) for it in measured[:2])
+            measured = Measurement(summary, launches, measured.findings)
         run.environment["imported"] = _origin(measured.launches)
         run.environment["conditions"] = _conditions(measured.launches)
         return measured
@@ -88,10 +89,13 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
 def _with_links(rows: pd.DataFrame, sweep: Sweep, environment: dict[str, Any]) -> pd.DataFrame:
     """Add what the probe and the ranks' variables say about the links."""
     nccl_algo = environment.get("variables", {}).get("NCCL_ALGO", "")
-    detected, given = links.ring_gbit_s(environment, sweep.groups), _given_link(rows, sweep)
+    gbit_s = links.ring_gbit_s(environment, sweep.groups)
+    if sweep.link_gbit_s:  # the total of a node, which its rails share
+        rails = len(environment["ranks"]) // len(environment["nodes"])
+        gbit_s = sweep.link_gbit_s / (rails if sweep.groups == "rail" else 1)
     return rows.assign(
-        link_gbit_s=given.fillna(detected),
-        link_detected=given.isna() & pd.notna(detected),
+        link_gbit_s=gbit_s,
+        link_detected=not sweep.link_gbit_s and pd.notna(gbit_s),
         nics=None if sweep.link_gbit_s else links.ring_nics(environment, sweep.groups),
         nvlink_domains=links.nvlink_domains(environment, sweep.groups),
         algorithm=[forced_algorithm(nccl_algo, name) for name in rows["collective"]],
@@ -111,11 +115,12 @@ def import_logs(paths: Paths, wanted: Sequence[str] = COLLECTIVES) -> Measuremen
     return Measurement(rows[SUMMARY], split_into_series(rows), findings + run_findings(runs))
 
 
-def _given_link(rows: pd.DataFrame, sweep: Sweep) -> pd.Series:
+def _with_given_rate(rows: pd.DataFrame, link_gbit_s: float) -> pd.DataFrame:
     """`link_gbit_s` is the total of a node. Groups with one rank per node share it."""
     ranks, nodes, size = (rows[name].astype(float) for name in ("ranks", "nodes", "group_size"))
     sharing = (ranks / size).where((size == nodes) & (size > 1), 1)
-    return (sweep.link_gbit_s or float("nan")) / sharing
+    given = rows.assign(link_gbit_s=link_gbit_s / sharing, link_detected=False, nics=None)
+    return given.astype(rows.dtypes)
 
 
 def slowest_ranks(samples: pd.DataFrame, sweep: Sweep, environment: dict[str, Any]) -> pd.DataFrame:

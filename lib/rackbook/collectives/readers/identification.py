@@ -10,6 +10,7 @@ from rackbook.collectives.analysis.references import find_system
 from rackbook.collectives.analysis.tables import UNKNOWN, file_labels
 from rackbook.collectives.readers.sections import Log, Section
 from rackbook.inputs.nccl_conventions import COLLECTIVES, REDUCING, ROOTED, bus_factor
+from rackbook.launch.links import rdma_ports
 from rackbook.prose import listing, squash
 
 _UNCHECKED_IN_PLACE = {"alltoall", "sendrecv"}
@@ -43,6 +44,17 @@ class LoggedRun:
         system = find_system(self.gpu)
         is_unknown = system and system.spans_nodes and hosts > 1 and "NET" not in paths
         return None if is_unknown else hosts or None
+
+    @property
+    def nic_rates(self) -> list[float]:
+        """The Gbit/s of each NIC that the first communicator has on its slowest node, if logged."""
+        devices, system = list(self.section.devices.values()), find_system(self.gpu)
+        logged = [host.ports.values() for host in self.section.transport.hosts.values()]
+        if not system or self.nvlink_domains in (None, 1):
+            return []
+        ranks = sum((it.host, it.group) == (devices[0].host, devices[0].group) for it in devices)
+        rates = (rdma_ports(ports, system.gpus_per_node, ranks) for ports in logged if ports)
+        return min(rates, key=sum, default=[])
 
     @property
     def gpu(self) -> str:

@@ -47,6 +47,7 @@ def _section(document: dict[str, Any]) -> Section:
     section.out_of_bounds = int(document.get("out_of_bounds", {}).get("count", 0))
     if footer := _starting_with(document, "average_bus_band"):
         section.average = float(_starting_with(footer, "band"))
+        section.saw_end = True
         section.too_slow = footer.get("okay") in ("false", False)
     else:
         section.error = next((str(it)[:300] for it in document.get("errors", []) if it), None)
@@ -57,7 +58,7 @@ def _section(document: dict[str, Any]) -> Section:
 
 
 def _starting_with(values: dict[str, Any], prefix: str) -> Any:
-    """Only the start of these keys is used, in case a version spells "bandwidth" differently."""
+    """Some versions spell these keys with "bandwidith"."""
     return next((value for key, value in values.items() if key.startswith(prefix)), None)
 
 

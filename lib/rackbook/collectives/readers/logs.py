@@ -113,7 +113,7 @@ def has_wrong_values(run: LoggedRun) -> bool:
 
 def _records(run: LoggedRun) -> Iterator[dict[str, Any]]:
     section = run.section
-    columns = section.columns or []
+    columns, nic_rates = section.columns or [], run.nic_rates
     setup = {
         "source": str(run.log.path),
         "section": run.index,
@@ -127,6 +127,9 @@ def _records(run: LoggedRun) -> Iterator[dict[str, Any]]:
         "gpu": run.gpu,
         "mixed": section.mixed,
         "failed": section.too_slow or section.out_of_bounds > 0,
+        "link_gbit_s": sum(nic_rates) or None,
+        "link_detected": bool(nic_rates),
+        "nics": len(nic_rates) or None,
         "nvlink_domains": run.nvlink_domains,
         "algorithm": forced_algorithm(section.transport.setting("NCCL_ALGO"), run.collective),
     }

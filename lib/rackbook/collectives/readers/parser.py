@@ -34,7 +34,7 @@ _HEADER = re.compile(r"#\s*size\s+count\s+type\s(.*)")
 _REDUCED = re.compile(r"#\s*Reducing maxBytes to (\d{1,20})")
 _BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
 _FOOTER = re.compile(rf"#?\s*Avg bus bandwidth\s*:\s*({NUMBER})\s*(FAILED)?")
-_END = re.compile(r"Out.of.bounds.values|Avg.bus.bandwidth|Collective.test.concluded")
+_END = re.compile(r"(Out of bounds values|Avg bus bandwidth|Collective test concluded)\s*:")
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA|HIP|RCCL) failure|Test timeout|Invalid number of GPUs")
 _CRASH = re.compile(
     r"(?:srun|slurmstepd): error|Segmentation fault|Bus error|exited on signal|CANCELLED AT"

@@ -14,6 +14,7 @@ _PROVIDER = re.compile(r"Selected [Pp]rovider is (\w+)")
 _NICS = re.compile(r"NET/IB ?: Using (\[\d+\].*)")
 _NIC = re.compile(r"\[\d+\]([^\s/]+)/(IB|RoCE)")
 _RDMA_PORT = re.compile(r"NET/IB ?: \[\d+\] \w+:")
+_SPEED = re.compile(r"\] (\S+)/(IB|RoCE) .*speed=(\d{1,7})")  # Mbit/s, in the NET subsystem
 _SETTING = re.compile(r"(NCCL_\w+) set by environment to (.*?)\.?\s*$")
 _CHANNELS = re.compile(r"(\d{1,4}) coll channels")
 _DOMAINS = re.compile(r" nNodes (\d{1,6}) .* MNNVL \d")
@@ -50,6 +51,7 @@ class Host:
     paths: Counter[str] = field(default_factory=Counter)  # on which channels were opened
     staged: int = 0  # the number of network channels without GPUDirect RDMA
     nics: dict[str, str] = field(default_factory=dict)  # "IB" or "RoCE" for each RDMA port in use
+    ports: dict[str, tuple[str, float]] = field(default_factory=dict)  # their kind and Gbit/s
     saw_rdma: bool = False
     settings: dict[str, str] = field(default_factory=dict)
     channels: int = 0  # the most of any communicator
@@ -70,6 +72,8 @@ class Host:
             self.saw_rdma = True
         elif _RDMA_PORT.search(message):
             self.saw_rdma = True
+            for name, kind, mbit_s in _SPEED.findall(message):
+                self.ports[name] = ("infiniband" if kind == "IB" else "roce", int(mbit_s) / 1000)
         elif (match := _SETTING.match(message)) and is_tuning(match[1]):
             self.settings[match[1]] = match[2][:100]
         elif match := _CHANNELS.match(message):
