@@ -74,9 +74,11 @@ def device_evidence(seen: Observations, devices: pd.DataFrame) -> pd.DataFrame:
 
 def _computing_faults(seen: Observations) -> pd.DataFrame:
     """Devices that failed, or whose results differ between calls or from those of their peers."""
+    failed = seen.tested[["rank", "error"]].dropna()
     faults = [
         (rank, "problem", f"it could not finish the test ({error})")
-        for rank, error in seen.tested[["rank", "error"]].dropna().to_numpy()
+        for rank, error in failed.to_numpy()
+        if len(failed) < len(seen.tested)  # an error on every device points to the software
     ]
     results = seen.rounds.drop_duplicates(["rank", "retest", "launch"], keep="last")
     for rank in results.loc[results["wrong"] > 0, "rank"]:
@@ -111,6 +113,7 @@ def _verdicts(
     is_faulty = rows(is_problem & ~is_setting) | (rows(is_problem) & ~is_slow)
 
     finished = seen.rounds.loc[seen.rounds["complete"], "rank"]
+    finished = finished[~finished.isin(seen.tested.dropna(subset="error")["rank"])]
     has_reference = speeds.duplicated(["model", "metric"], keep=False) | speeds["published"].notna()
     # A retest is shorter than a long burn-in, so it may not heat the device enough.
     fades = devices["late_ratio"] < 0.9 * devices["late_ratio"].median()

@@ -21,6 +21,14 @@ _QUANTITIES = {
     "host_to_device": ("copies from the host", "GB/s"),
     "device_to_host": ("copies to the host", "GB/s"),
 }
+_NOT_ACCUSED: dict[str, tuple[Level, str]] = {
+    "recovered": ("info", "A retest did not confirm the low speed of {}."),
+    "borderline": (
+        "warning",
+        "Slower than `tolerance` allows, but within the variation of so many devices: {}. "
+        "Compare them with an earlier run.",
+    ),
+}
 _NODE_FAULTS = {"slow-device", "gpu-fault", "port-fault", "nvlink-down"}
 _FAULTS_OF_A_MINORITY = {"gpu-missing", "node-differs"}
 
@@ -165,10 +173,10 @@ def _doubts(seen: Observations, devices: pd.DataFrame) -> Iterator[Finding]:
             "nothing to be compared with. Run again with more devices or a longer `burn_in`."
         )
         yield Finding("warning", "inconclusive", text, _subjects(unclear))
-    is_recovered = devices["rank"].isin(seen.speeds.query("state == 'recovered'")["rank"])
-    if len(recovered := devices[is_recovered & (devices["verdict"] == "ok")]):
-        text = f"A retest did not confirm the low speed of {_names(recovered)}."
-        yield Finding("info", "device-recovered", text, _subjects(recovered))
+    for state, (level, text) in _NOT_ACCUSED.items():
+        ranks = seen.speeds.loc[seen.speeds["state"] == state, "rank"]
+        if len(named := devices[devices["rank"].isin(ranks) & (devices["verdict"] == "ok")]):
+            yield Finding(level, f"device-{state}", text.format(_names(named)), _subjects(named))
     if len(seen.not_checked):
         checks = listing(seen.not_checked["check"].unique(), 12)
         text = f"Not checked on some or all nodes: {checks}. The table `not_checked` says why."

@@ -43,6 +43,9 @@ def measure(check: HealthCheck, run: Run) -> Observations:
     samples = run.launch(_WORKER, {"seconds": seconds, "rounds": _ROUNDS, **storage})
     samples = samples.assign(retest=False)
     seen = from_samples(samples, tolerance)
+    if len(seen.tested) and seen.tested["error"].notna().all():
+        with run.measuring():  # this fails the run, and lets the notebook show the inspection
+            raise Error(f"the load failed on every device: {seen.tested['error'].iloc[0]}")
     if speed.needs_retest(seen.speeds):
         retest = {"seconds": min(2 * seconds, _LONGEST_RETEST_S), "rounds": 2 * _ROUNDS}
         with suppress(Error):  # after a failure, the results so far are still shown

@@ -57,7 +57,7 @@ class Observations:
             return wanted.loc[wanted["kind"] == kind, columns]
 
         tested = rows("device", ["rank", "uuid", *_IDENTITY]).drop_duplicates("rank")
-        bus_ids = dict(zip(self.gpus["uuid"], self.gpus["bus_id"], strict=True))
+        bus_ids = dict(self.gpus[["uuid", "bus_id"]].dropna().to_numpy())
         by_uuid = tested["uuid"].dropna().map(bus_ids)
         tested["bus_id"] = tested["bus_id"].astype(object).fillna(by_uuid).fillna("")
         errors = rows("error", ["rank", "error"]).drop_duplicates("rank")

@@ -48,8 +48,9 @@ def compare(rounds: pd.DataFrame, tolerance: float) -> pd.DataFrame:
 
     value, peers: the device's speed, and that of its healthy peers.
     ratio, test, retest: the speed relative to the peers: in all, and in each of the two passes.
+    published_ratio: the peers' speed in their better pass, divided by the `published` value.
     limit: the loss from which a device is slow.
-    state: ok, slow, recovered, or inconclusive. A suspect without a retest is `unconfirmed`.
+    state: ok, borderline, slow, recovered, inconclusive, or unconfirmed (not retested).
     """
     parts = [
         _compare_peers(peers, metric, tolerance).assign(model=model)
@@ -57,7 +58,7 @@ def compare(rounds: pd.DataFrame, tolerance: float) -> pd.DataFrame:
         for metric, column in METRICS.items()
         if peers[column].notna().any()
     ]
-    columns = ["rank", "model", "metric", "value", "peers", "published"]
+    columns = ["rank", "model", "metric", "value", "peers", "published", "published_ratio"]
     columns += ["ratio", "test", "retest", "limit", "state"]
     return pd.concat(parts).reset_index()[columns] if parts else pd.DataFrame(columns=columns)
 
@@ -86,14 +87,17 @@ def _compare_peers(rounds: pd.DataFrame, metric: str, tolerance: float) -> pd.Da
         "slow": is_low.all(axis="columns") & (ratio < 1 - limit),
         "recovered": (ratios["test"] < 1 - limit) & ~is_low["retest"],
         "inconclusive": (ratios["retest"] < 1 - 2 * limit) | (z * noise > 2 * tolerance),
+        "borderline": is_low.all(axis="columns") & (ratio < 1 - tolerance),
     }
     state = np.select(list(states.values()), list(states), "ok")
     ratio = ratio.mask(state == "recovered", ratios["retest"])
+    reference = published(rounds["model"].iloc[0]).get(metric, np.nan)
     return ratios.assign(
         metric=metric,
         value=ratio * healthy.mean(),
         peers=healthy.mean(),
-        published=published(rounds["model"].iloc[0]).get(metric, np.nan),
+        published=reference,
+        published_ratio=healthy.max() / reference,
         ratio=ratio,
         limit=limit,
         state=state,
@@ -108,7 +112,7 @@ def _healthy_speed(speeds: pd.Series, tolerance: float) -> float:
 
 def below_published(speeds: pd.DataFrame) -> pd.Series:
     """Select the rows of `compare` where even the peers are far below the published value."""
-    return speeds["peers"] < PUBLISHED_FLOOR * speeds["published"]
+    return speeds["published_ratio"] < PUBLISHED_FLOOR
 
 
 def needs_retest(speeds: pd.DataFrame) -> bool:

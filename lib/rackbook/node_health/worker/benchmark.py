@@ -166,14 +166,18 @@ class DeviceTest:
         begin, ranks = self._machine.start_time(), self._machine.ranks
         length = max(seconds / rounds / ranks, _SHORTEST_TURN_S)
         order = random.Random(self._rank.seed)  # a fixed order could follow a periodic disturbance
-        before = _runnable_s()
+        stopped = 0.0  # the fraction of the last turn
         for number in range(rounds):
             place = order.sample(range(ranks), ranks)[self._machine.position]
             start = begin + (number * ranks + place) * length
-            _sleep_until(start)
+            backlog_s, absent = max(0, time.time() - start), _absent_s()
+            planned_s = max(0, start - time.time())
+            time.sleep(planned_s)
+            overslept_s, absent = max(0, _absent_s() - absent - planned_s), _absent_s()
             rates = self._round(start, length)
-            before, runnable = (now := _runnable_s()), now - before
-            rates = {name: rate * min(1, runnable / length) for name, rate in rates.items()}
+            stopped_s = stopped * backlog_s + overslept_s + _absent_s() - absent
+            stopped = min(max(0, stopped_s / (time.time() - start)), 1)
+            rates = {name: rate * (1 - stopped) for name, rate in rates.items()}
             yield rates | {"elapsed_s": (number + 1) * ranks * length, "round_s": length}
 
     def _round(self, start: float, length: float) -> dict[str, float]:
@@ -204,10 +208,10 @@ def _describe(rank: Rank) -> dict[str, Any]:
     return about | {"model": card.name, "uuid": f"GPU-{hardware.gpu(rank.local_index)['uuid']}"}
 
 
-def _runnable_s() -> float:
-    """The time that this thread has spent on a core or in the queue for one."""
+def _absent_s() -> float:
+    """A clock that advances only while this thread is neither on a core nor waiting for one."""
     counters = hardware.read(Path("/proc/thread-self/schedstat")).split()
-    return time.thread_time() + (int(counters[1]) / 1e9 if counters else 0)
+    return time.time() - time.thread_time() - (int(counters[1]) / 1e9 if counters else 0)
 
 
 def _sleep_until(moment: float) -> None:
