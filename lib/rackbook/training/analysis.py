@@ -13,6 +13,7 @@ COLLECTIVE_COLUMNS = {
     **dict.fromkeys(["ranks", "nodes", "bytes"], "int64"),
     "time_us": "float64",
 }
+LATENCY_BYTES = 4096  # the size of the message that shows the latency
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
 _SAMPLES = ["kind", "parallelism", "launch", "rank", "host", "complete", "step", "step_ms", "loss"]
 _SAMPLES += ["peak_memory_bytes", "checksum", *PHASES, "compute_ms", "own_ms"]
@@ -39,7 +40,10 @@ def collective_table(samples: pd.DataFrame) -> pd.DataFrame:
     if "time_us" not in samples:
         return typed([], COLLECTIVE_COLUMNS)
     slowest = samples.groupby([*case, "launch", "repeat"])["time_us"].max()
-    return typed(slowest.groupby(case).median().reset_index(), COLLECTIVE_COLUMNS)
+    medians, shortest = slowest.groupby(case).median(), slowest.groupby(case).min()
+    # The forecast multiplies the latency by the number of ranks, and would also multiply its noise.
+    times = medians.where(medians.index.get_level_values("bytes") != LATENCY_BYTES, shortest)
+    return typed(times.reset_index(), COLLECTIVE_COLUMNS)
 
 
 def step_table(samples: pd.DataFrame) -> pd.DataFrame:

@@ -13,13 +13,41 @@ from rackbook.record.findings import Finding, Level, at_most
 from rackbook.record.shared_findings import incomplete, measured_on_cpu, unstable
 from rackbook.stats.variation import spread
 from rackbook.training.analysis import of_kind
-from rackbook.training.forecast import Tables
+from rackbook.training.forecast import MARGIN, Tables
 from rackbook.training.spec import Training
 from rackbook.training.workload import Workload
 
 _FAULTY_SLOWDOWN = 1.1  # healthy GPUs of one model can differ by several percent
 _MAX_ERROR = 0.15
-_TIE = 1.05  # parallelisms whose steps are this close count as equally fast
+_TIE = 1.02  # parallelisms whose steps are this close count as equally fast
+# The finding for each `basis` of the forecast that rests on an assumption.
+_ASSUMPTIONS: dict[str, tuple[Level, str, str]] = {
+    "link rate": (
+        "warning",
+        "assumed-network",
+        "No collective between nodes was measured. The forecast for several nodes assumes links of "
+        "{link_gbit_s:,.10g} Gbit/s per node, and no more speed than inside a node. Measure on two "
+        "nodes, or set `baseline` or `link_gbit_s`.",
+    ),
+    "other sizes": (
+        "warning",
+        "unmeasured-sizes",
+        "Some messages of this model are far outside the sizes that were measured, so their times "
+        "are uncertain. Use a baseline that covers the sizes in the `messages` table.",
+    ),
+    "other collective": (
+        "info",
+        "missing-collective",
+        "Not all of all_reduce, all_gather and reduce_scatter were measured. A missing one is "
+        "assumed to reach the bus bandwidth of another.",
+    ),
+    "network only": (
+        "info",
+        "no-single-node",
+        "No collective inside a node was measured, so it is assumed to be as slow as between "
+        "nodes. The forecasts for one node and for hsdp may be too slow.",
+    ),
+}
 
 
 def _time(milliseconds: float) -> str:
@@ -104,7 +132,8 @@ def explain(tables: Tables) -> list[Finding]:
             *_errors(summary),
             *unstable(spreads, "The step time", "Measure on idle nodes, or raise `iterations`."),
             *_assumptions(forecast, setup),
-            *_fastest(summary, forecast),
+            *_fastest_measured(tables, setup["nodes"]),
+            *_fastest_forecast(forecast),
         ]
     )
 
@@ -135,45 +164,40 @@ def _errors(summary: pd.DataFrame) -> Iterator[Finding]:
 
 
 def _assumptions(forecast: pd.DataFrame, setup: dict[str, Any]) -> Iterator[Finding]:
-    bases = set(forecast["basis"])
-    if "link rate" in bases:
+    for basis, (level, code, text) in _ASSUMPTIONS.items():
+        if basis in set(forecast["basis"]):
+            yield Finding(level, code, text.format(**setup))
+    fits = forecast.groupby("parallelism")["fits"].any()
+    if names := list(fits.index[~fits]):
         text = (
-            "No collective between nodes was measured. The forecast for several nodes assumes "
-            f"links of {setup['link_gbit_s']:,.10g} Gbit/s per node, and no more speed than "
-            "inside a node. Measure on two nodes, or set `baseline` or `link_gbit_s`."
+            f"Under {listing(names)}, the model does not fit in memory on up to "
+            f"{count(forecast['nodes'].max(), 'node')}. fsdp with checkpointing needs the least."
         )
-        yield Finding("warning", "assumed-network", text)
-    if "smaller messages" in bases:
-        text = (
-            "This model sends messages that are much larger than any that was measured, so the "
-            "forecast may be too slow. Use a baseline with a higher `max_bytes`."
-        )
-        yield Finding("warning", "baseline-too-small", text)
-    if "other collective" in bases:
-        text = (
-            "Not all of all_reduce, all_gather and reduce_scatter were measured. A missing one is "
-            "assumed to reach the bus bandwidth of another."
-        )
-        yield Finding("info", "missing-collective", text)
-    if len(too_large := forecast[~forecast["fits"]]) == len(forecast):
-        text = (
-            f"The model does not fit in memory on up to {count(too_large['nodes'].max(), 'node')}. "
-            "Use fsdp with `-p checkpointing=true`, a smaller batch or more nodes."
-        )
-        yield Finding("warning", "does-not-fit", text, list(too_large["parallelism"].unique()))
+        yield Finding("info" if fits.any() else "warning", "does-not-fit", text, names)
 
 
-def _fastest(summary: pd.DataFrame, forecast: pd.DataFrame) -> Iterator[Finding]:
-    largest = forecast[forecast["fits"] & (forecast["nodes"] == forecast["nodes"].max())]
-    for source, rows in {"Measured": summary.dropna(subset="step_ms"), "Forecast": largest}.items():
-        if len(rows) > 1:
-            rows = rows.sort_values("step_ms")
-            best = list(rows.loc[rows["step_ms"] <= _TIE * rows["step_ms"].min(), "parallelism"])
-            verdict = "are about equally fast" if best[1:] else "is fastest"
-            times = listing(f"{it.parallelism} {_time(it.step_ms)}" for it in rows.itertuples())
-            nodes = count(rows["nodes"].iloc[0], "node")
-            text = f"{source} on {nodes}: {listing(best)} {verdict} ({times})."
-            yield Finding("info", f"fastest-{source.lower()}", text, best)
+def _fastest(code: str, place: str, times: pd.Series, close: pd.Series) -> Iterator[Finding]:
+    """`times` has the step of each parallelism. `close` marks those that may be the fastest."""
+    if len(times := times.sort_values()) > 1:
+        best = [name for name in times.index if close[name]]
+        verdict = "are about equally fast" if best[1:] else "is fastest"
+        steps = listing(f"{name} {_time(step_ms)}" for name, step_ms in times.items())
+        yield Finding("info", code, f"{place}: {listing(best)} {verdict} ({steps}).", best)
+
+
+def _fastest_measured(tables: Tables, nodes: int) -> Iterator[Finding]:
+    steps = tables["steps"].query("step >= 0").groupby("parallelism")["step_ms"]
+    close = steps.quantile(0.25) <= _TIE * steps.quantile(0.75).min()
+    times = tables["summary"].set_index("parallelism")["step_ms"].dropna()
+    return _fastest("fastest-measured", f"Measured on {count(nodes, 'node')}", times, close)
+
+
+def _fastest_forecast(forecast: pd.DataFrame) -> Iterator[Finding]:
+    nodes = forecast["nodes"].max()
+    largest = forecast[forecast["fits"] & (forecast["nodes"] == nodes)]
+    times = largest.set_index("parallelism")["step_ms"]
+    close = times <= (1 + MARGIN) * times.min()
+    return _fastest("fastest-forecast", f"Forecast for {count(nodes, 'node')}", times, close)
 
 
 def answer(tables: Tables, checks: Sequence[Finding] = ()) -> str:

@@ -20,9 +20,8 @@ Tables = Mapping[str, pd.DataFrame]
 
 # Published predictors that start from measured inputs are wrong by about this much.
 MARGIN = 0.1
-# A stated efficiency is a guess: 40% stands for about 32 to 53%.
-UNMEASURED_MARGIN = 0.25
-_MAX_SIZE_RATIO = 2  # a message may be this much larger than the largest measured one
+_UNMEASURED_MARGIN = 0.25  # a stated efficiency is a guess: 40% stands for about 32 to 53%
+_SIZE_RATIO = 2  # how far a message may be outside the measured sizes without a warning
 
 _MESSAGE_COLUMNS = {
     **dict.fromkeys(["phase", "collective", "group"], "string"),
@@ -31,7 +30,14 @@ _MESSAGE_COLUMNS = {
     "basis": "string",
 }
 # What the time of a message rests on, from the best evidence to the worst.
-BASES = ("same layout", "other layout", "other collective", "smaller messages", "link rate")
+_BASES = (
+    "same layout",
+    "other layout",
+    "network only",
+    "other collective",
+    "other sizes",
+    "link rate",
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,21 @@ class _Curve:
             abs(math.log(self.ranks / message.ranks)),
         )
 
+    def rails(self, message: Message) -> float:
+        """The rails of a node run at once, and together load its links like one larger group."""
+        return self.ranks / self.nodes if message.group == "rail" and self.nodes > 1 else 1
+
+    def basis(self, message: Message) -> str:
+        if (message.nodes > 1) != (self.nodes > 1):
+            return "link rate" if message.nodes > 1 else "network only"
+        size = message.bytes * self.rails(message)
+        if not self.sizes[0] / _SIZE_RATIO <= size <= self.sizes[-1] * _SIZE_RATIO:
+            return "other sizes"
+        if self.collective != message.collective:
+            return "other collective"
+        is_same = (self.ranks, self.nodes) == (message.ranks, message.nodes)
+        return "same layout" if is_same else "other layout"
+
 
 class _Predictor:
     def __init__(self, tables: Tables) -> None:
@@ -76,53 +97,46 @@ class _Predictor:
             for layout, own in rows.groupby(["collective", "ranks", "nodes"])
         ]
 
-    def _scaled(self, curve: _Curve, message: Message) -> tuple[float, float, float, float]:
-        """The usual and the worst latency and transfer time of a message, from a similar one."""
-        collective, ranks = message.collective, message.ranks
-        factor = bus_factor(curve.collective, curve.ranks)
-        # The rails of a node run at once, and together load its links like one larger group.
-        rails = curve.ranks / curve.nodes if message.group == "rail" and curve.nodes > 1 else 1
-        transfer = curve.transfer_ms(message.bytes * rails) * bus_factor(collective, ranks) / factor
-        latency = curve.latency_ms * bus_factor(collective, curve.ranks) / factor
-        if rails > 1:
-            ranks = round(ranks * rails)
-        ring = latency * (ranks - 1) / (curve.ranks - 1)
-        if collective != "all_reduce" or self.work.device == "cpu":
-            return ring, ring, transfer, transfer
-        # NCCL can use a tree. That has less latency, and on few nodes also less traffic per link.
-        tree = latency * math.log(ranks) / math.log(curve.ranks)
-        traffic = 1.0
-        if min(curve.nodes, message.nodes) > 1 and message.group == "all":
-            traffic = bus_factor(collective, message.nodes) / bus_factor(collective, curve.nodes)
-        return tree, max(tree, ring), transfer, transfer * max(1, traffic)
+    def _range(self, curve: _Curve, message: Message) -> tuple[np.ndarray, np.ndarray]:
+        """The latency and the transfer time of a message, each as (lowest, likely, highest)."""
+        collective, factor = message.collective, bus_factor(curve.collective, curve.ranks)
+        rails = curve.rails(message)
+        size, ranks = message.bytes * rails, message.ranks * rails
+        transfer = np.array(
+            [curve.transfer_ms(it) for it in (size, size, max(size, curve.sizes[0]))]
+        )
+        transfer *= bus_factor(collective, message.ranks) / factor
+        measured = curve.latency_ms * bus_factor(collective, curve.ranks) / factor
+        ring = likely = measured * (ranks - 1) / (curve.ranks - 1)
+        if collective == "all_reduce" and self.work.device != "cpu":
+            # NCCL can use a tree. It has less latency, and on few nodes also less traffic per link.
+            likely = measured * math.log(ranks) / math.log(curve.ranks)
+            if message.group == "all" and message.nodes > curve.nodes > 1:
+                traffic = bus_factor(collective, message.nodes) / bus_factor(
+                    collective, curve.nodes
+                )
+                transfer[2] *= traffic
+        return np.array([min(measured, ring, likely), likely, max(ring, likely)]), transfer
 
-    def _time(self, message: Message, bandwidth_scale: float) -> dict[str, Any]:
-        latency = worst_latency = transfer = worst_transfer = best_latency = 0.0
-        basis = "link rate"
+    def _time(self, message: Message, bandwidth_scale: float) -> tuple[np.ndarray, str]:
+        """The lowest, likely and highest time of a message, and the basis of these."""
         curve = min(self.curves, key=lambda curve: curve.distance(message), default=None)
-        if curve:
-            latency, worst_latency, transfer, worst_transfer = self._scaled(curve, message)
-            best_latency = min(latency, curve.latency_ms)
-            basis = _basis(curve, message)
+        latency, transfer = self._range(curve, message) if curve else (np.zeros(3), np.zeros(3))
+        basis = curve.basis(message) if curve else "link rate"
         if basis == "link rate":
             sharing = self.work.ranks_per_node if message.group == "rail" else 1
             sent = message.bytes * sharing * bus_factor(message.collective, message.ranks)
-            transfer = max(transfer, sent * 8 / self.setup["link_gbit_s"] / 1e6)
-            worst_transfer = 2 * transfer  # a network that was never measured may be much slower
-        return {
-            "total_ms": latency + transfer / bandwidth_scale,
-            "low_ms": best_latency + transfer / bandwidth_scale,
-            "high_ms": worst_latency + worst_transfer / bandwidth_scale,
-            "basis": basis,
-        }
+            at_link_rate = sent * 8 / self.setup["link_gbit_s"] / 1e6
+            # A network that was never measured may be far below its link rate.
+            transfer = np.maximum(transfer, at_link_rate * np.array([1, 1, 2]))
+        return latency + transfer / bandwidth_scale, basis
 
     def messages(self, parallelism: str, nodes: int, scale: float) -> list[dict[str, Any]]:
         rows = []
         for message, calls in Counter(self.work.messages(parallelism, nodes)).items():
-            is_scaled = message.nodes > 1 or nodes == 1
-            one = self._time(message, scale if is_scaled else 1)
-            totals = {name: one[name] * calls for name in ("total_ms", "low_ms", "high_ms")}
-            rows.append(message._asdict() | {"calls": calls} | one | totals)
+            times, basis = self._time(message, scale if message.nodes > 1 or nodes == 1 else 1)
+            totals = dict(zip(["low_ms", "total_ms", "high_ms"], times * calls, strict=True))
+            rows.append(message._asdict() | totals | {"calls": calls, "basis": basis})
         return rows
 
     def parts(
@@ -149,8 +163,8 @@ class _Predictor:
         comm_ms = sum(communication.values())
         serial = sum(it["low_ms"] for it in messages if it["phase"] == "serial")
         hidden = sum(it["low_ms"] for it in messages) - serial
-        margin = MARGIN if self.setup["measured"] else UNMEASURED_MARGIN
-        basis = max((it["basis"] for it in messages), key=BASES.index, default=BASES[0])
+        margin = MARGIN if self.setup["measured"] else _UNMEASURED_MARGIN
+        basis = max((it["basis"] for it in messages), key=_BASES.index, default=_BASES[0])
         is_changed = (nodes, bandwidth_scale, compute_scale) != (own["nodes"], 1, 1)
         return {
             "parallelism": parallelism,
@@ -165,20 +179,9 @@ class _Predictor:
             "high_ms": (compute_ms + sum(it["high_ms"] for it in messages)) * (1 + margin),
             "limit": "network" if comm_ms > compute_ms else "compute",
             "fits": work.memory_bytes(parallelism, nodes) <= self.setup["memory_bytes"],
-            "extrapolated": is_changed or basis != BASES[0] or not self.setup["measured"],
+            "extrapolated": is_changed or basis != _BASES[0] or not self.setup["measured"],
             "basis": basis,
         }
-
-
-def _basis(curve: _Curve, message: Message) -> str:
-    if message.nodes > 1 and curve.nodes == 1:
-        return "link rate"
-    if message.bytes > _MAX_SIZE_RATIO * curve.sizes[-1]:
-        return "smaller messages"
-    if curve.collective != message.collective:
-        return "other collective"
-    is_same = (curve.ranks, curve.nodes) == (message.ranks, message.nodes)
-    return "same layout" if is_same else "other layout"
 
 
 def message_times(tables: Tables, parallelism: str, nodes: int) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Measuring the training steps on a run's ranks, or estimating their compute without a GPU."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -18,7 +18,6 @@ from rackbook.training.spec import Training
 from rackbook.training.workload import Workload
 
 _USUAL_LINK_GBIT_S = 400  # per rank
-_LATENCY_BYTES = 4096  # the size of the message that shows the latency
 _OPTIMIZER_BYTES = 28  # per parameter, AdamW reads four float32 values and writes three
 _COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter"]
 
@@ -26,7 +25,7 @@ _COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter"]
 @dataclass
 class Measurement:
     tables: dict[str, pd.DataFrame]
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Finding]
 
 
 def measure(spec: Training, run: Run, baseline: pd.DataFrame | None = None) -> Measurement:
@@ -101,7 +100,7 @@ def _train(spec: Training, run: Run, baseline: pd.DataFrame | None) -> Measureme
 def _cases(work: Workload, parallelisms: list[str], nodes: int) -> list[dict[str, Any]]:
     """The distinct collectives of a step, and a small message of each kind."""
     sent = [message for name in parallelisms for message in work.messages(name, nodes)]
-    small = [message._replace(bytes=_LATENCY_BYTES) for message in sent]
+    small = [message._replace(bytes=analysis.LATENCY_BYTES) for message in sent]
     distinct = {(it.collective, it.ranks, it.nodes, it.bytes): it for it in [*small, *sent]}
     names = ("collective", "group", "ranks", "nodes", "bytes")
     return [{name: getattr(message, name) for name in names} for message in distinct.values()]

@@ -88,7 +88,7 @@ class Workload:
     @property
     def activation_bytes(self) -> int:
         """An estimate of what the forward pass keeps for the backward pass."""
-        block = (8 * self.hidden + 2 * self.kv_width + 4 * self.ffn) * self.item_bytes
+        block = (11 * self.hidden + 4 * self.ffn) * self.item_bytes
         inputs = self.layers * self.hidden * _FLOAT32_BYTES
         blocks = inputs + block if self.checkpointing else self.layers * block
         return self.tokens_per_rank * (blocks + self.vocab * _FLOAT32_BYTES)

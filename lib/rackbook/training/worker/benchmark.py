@@ -105,7 +105,8 @@ def _train(
     # CPU ranks may share cores, so they are also timed in turn, to compare them with each other.
     turns = min(rank.world_size, _MAX_TURNS) if work.device == "cpu" else 0
     with trainer.without_collectives():
-        trainer.step()
+        trainer.step()  # a warm-up, which also shows whether the collectives can be removed
+    with trainer.without_collectives():
         for step in range(iterations):
             rank.progress(f"{parallelism} without collectives")
             dist.barrier()

@@ -1,7 +1,8 @@
 """Training steps, with and without their collectives."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from rackbook.errors import Error
 from rackbook.launch.rank import Rank
 from rackbook.training.worker.model import decoder, initialize, shard
 from rackbook.training.workload import Workload
@@ -27,7 +29,7 @@ def _scatter_locally(output: Tensor, input: Tensor, **_: Any) -> None:
 
 
 # What FSDP calls in torch.distributed, by its names in older and newer versions.
-_LOCAL_CALLS = {
+_LOCAL_CALLS: dict[str, Callable[..., None]] = {
     "all_gather_into_tensor": _gather_locally,
     "all_gather_single": _gather_locally,
     "reduce_scatter_tensor": _scatter_locally,
@@ -41,6 +43,7 @@ class Trainer:
 
     def __init__(self, rank: Rank, work: Workload, mesh: DeviceMesh | None) -> None:
         self.work, self.device, self.is_sharded = work, rank.device, mesh is not None
+        self.shards = 1 if mesh is None else mesh.shape[-1]
         self.units = decoder(work)
         self.model: Any = self.units
         if mesh is None:
@@ -48,21 +51,18 @@ class Trainer:
             self.model = DistributedDataParallel(self.units, gradient_as_bucket_view=True)
         else:
             shard(self.units, work, mesh)
-            initialize(self.units, self.device, rank.seed + rank.index % mesh.shape[-1])
+            initialize(self.units, self.device, rank.seed + rank.index % self.shards)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
         generator = torch.Generator().manual_seed(rank.seed + rank.index)
         shape = (work.batch_size, work.sequence_length + 1)
         self.tokens = torch.randint(work.vocab, shape, generator=generator).to(self.device)
 
-    def loss_of(self, tokens: Tensor) -> Tensor:
+    def forward(self) -> None:
         # FSDP casts the weights itself, as it gathers them.
         casts = self.work.dtype == "bfloat16" and not self.is_sharded
         with torch.autocast(self.device.type, torch.bfloat16, enabled=casts):
-            logits = self.model(tokens[:, :-1])
-        return cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
-
-    def forward(self) -> None:
-        self.loss = self.loss_of(self.tokens)
+            logits = self.model(self.tokens[:, :-1])
+        self.loss = cross_entropy(logits.flatten(0, 1).float(), self.tokens[:, 1:].flatten())
 
     def backward(self) -> None:
         self.loss.backward()
@@ -80,12 +80,24 @@ class Trainer:
     @contextmanager
     def without_collectives(self) -> Iterator[None]:
         """Steps in this block do the same local work, but send nothing. The ranks then diverge."""
-        with ExitStack() as stack:
-            if self.is_sharded:
-                stack.enter_context(patch.multiple(dist, create=True, **_LOCAL_CALLS))
-            else:
-                stack.enter_context(self.model.no_sync())
+        if not self.is_sharded:
+            with self.model.no_sync():
+                yield
+            return
+        used = set()
+
+        def replacement(name: str, *arguments: Any, **options: Any) -> None:
+            used.add(_LOCAL_CALLS[name])
+            _LOCAL_CALLS[name](*arguments, **options)
+
+        calls: dict[str, Any] = {name: partial(replacement, name) for name in _LOCAL_CALLS}
+        with patch.multiple(dist, create=True, **calls):
             yield
+        if self.shards > 1 and not used >= {_gather_locally, _scatter_locally}:
+            raise Error(
+                f"rackbook cannot remove the collectives of FSDP in torch {torch.__version__}, so "
+                "it cannot time the compute. Use `-p parallelism=ddp`, or torch 2.6 to 2.13."
+            )
 
     @torch.no_grad()
     def checksum(self) -> int:
