@@ -146,7 +146,7 @@ def test_a_cycle_of_one_layer_is_not_mistaken_for_a_faster_step(tmp_path):
 
     before, after = layers(Export(), marked=True), layers(Export(), marked=False)
     assert (before.step_ns, after.step_ns) == (3 * MS, MS)
-    assert compare_steps(before, after)["change_ns"].tolist() == pytest.approx([0] * 12)
+    assert compare_steps(before, after)["change_ns"].tolist() == pytest.approx([0] * 13)
 
 
 def test_a_kernel_that_only_one_capture_has_counts_in_the_change(tmp_path):

@@ -12,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsight.simulated import MS, Export, Job
+from nsight.traces import event
 from rackbook import nsight
 from rackbook.nsight.analysis import tally
 from rackbook.nsight.analysis.activity import Activity
 from rackbook.nsight.analysis.tally import Pool, Tally
-from rackbook.nsight.readers import kineto, nsys
+from rackbook.nsight.readers import chrome_json, nsys
 from rackbook.nsight.readers.trace import Events, Trace, ints
 
 NCCL = "ncclDevKernel_SendRecv()"
@@ -110,8 +111,8 @@ def test_an_export_that_is_older_than_its_report_is_pointed_out(tmp_path):
 def test_a_trace_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("w") as file:
         file.write('{"traceEvents": [' + " " * 5000)
-        file.truncate(kineto.MAX_CHARACTERS + 1)
-    with pytest.raises(ValueError, match=r"huge.json: it is over 4 GiB.*Profile fewer steps"):
+        file.truncate(chrome_json.MAX_CHARACTERS + 1)
+    with pytest.raises(ValueError, match=r"huge.json: it is over 16 GiB.*Profile fewer steps"):
         nsight.read("huge.json")
 
 
@@ -170,10 +171,6 @@ def test_a_spoilt_export_is_read_or_refused_but_never_crashes(data):
         assert len(nsight.read("spoilt.sqlite").ranks) >= 1
     except ValueError as error:
         assert "no capture could be read. spoilt.sqlite" in str(error)
-
-
-def event(cat, name, ts, dur, tid=1, **args):
-    return {"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "tid": tid, "args": args}
 
 
 @pytest.mark.parametrize(

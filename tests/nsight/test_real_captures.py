@@ -134,6 +134,44 @@ def test_the_change_between_two_captures_is_split_and_adds_up(real):
     assert f"idle (+{largest.max() / 1e6:.2f} ms)" in finding.text
 
 
+def test_a_slower_host_leads_the_report_and_an_old_synchronisation_is_not_blamed(real):
+    job = nsight.Analysis(read(real / "train_after"), before=real / "train_before")
+    first, *_ = found = job.findings()
+    assert (first.code, first.level, first.subjects) == ("change", "warning", ["cudaLaunchKernel"])
+    assert "14%" in nsight.answer(job).partition(";")[0]
+    assert not any("Synchronize" in finding.text for finding in found)
+    rows = job.change.set_index(["by", "name"])
+    launch = rows.loc["api", "cudaLaunchKernel"]
+    assert (launch["before_median_ns"], launch["after_median_ns"]) == (5648.5, 8405.5)
+    assert launch["before_count"] == launch["after_count"] == 107
+    assert rows.loc[("range", "aten::linear"), "change_ns"] > 0
+
+
+def test_no_event_of_a_sound_capture_is_set_aside(real):
+    for name in json.loads((real / "expected.json").read_text()):
+        for own in read(real / name).digests.values():
+            assert not own.damage.impossible and not own.damage.missing, name
+    assert "13.2" in findings(read(real / "cuda_graph" / "profile.sqlite"))["nsys-warnings"].text
+
+
+@pytest.mark.filterwarnings("ignore:.*impossible times")
+@pytest.mark.parametrize(
+    ("name", "codes", "shares"),
+    [
+        ("clean_control", set(), [0.64, 0, 0, 0, 0.36]),
+        ("one_zero_timestamp", {"impossible-times"}, [0.64, 0, 0, 0, 0.36]),
+        ("symmetric_memory_all_reduce", {"other-communication"}, [0.4, 0, 0.24, 0, 0.36]),
+        ("launches_without_kernels", {"gpu-events-missing"}, None),
+    ],
+)
+def test_traces_that_the_first_release_misread(real, name, codes, shares):
+    profile = read(real.parent / "misread" / f"trace_{name}.json")
+    watched = {"impossible-times", "other-communication", "gpu-events-missing", "cpu-stand-in"}
+    assert findings(profile).keys() & watched == codes
+    if shares:
+        assert (profile.steps[TIMES].mean() / 1e6).tolist() == pytest.approx(shares, abs=1e-3)
+
+
 def test_long_names_get_short_ones_that_still_tell_them_apart(real):
     whole = read(real / "train_before" / "profile.sqlite").kernel_summary()["name"]
     short = whole.map(names.short)

@@ -12,7 +12,7 @@ from rackbook.nsight.analysis import plot_data, tables
 from rackbook.nsight.analysis.bandwidth import commands, compare_with_baseline
 from rackbook.nsight.analysis.change import compare_steps
 from rackbook.nsight.analysis.profile import Profile
-from rackbook.nsight.findings import causes, caveats, overview
+from rackbook.nsight.findings import causes, caveats, change, damage, overview
 from rackbook.prose import suggest
 from rackbook.record.findings import Finding
 
@@ -45,7 +45,8 @@ class Analysis:
                 "table is not enough. Pass the result of `nsight.read(paths)`."
             )
         self.profile, self._repeats, self.baseline = profile, repeats, baseline
-        self.before = Profile(before, profile.step, profile.group_size) if before else None
+        options = profile.step, profile.group_size, profile.communication
+        self.before = Profile(before, *options) if before else None
 
     @cached_property
     def rates(self) -> pd.DataFrame:
@@ -99,11 +100,18 @@ class Analysis:
         """The same as `explain(self)`."""
         profile = self.profile
         return [
+            *damage.find(profile),
+            *(change.find(self.before, profile, self.change) if self.before else ()),
             *overview.time_split(profile),
-            *(overview.change(self.before, profile, self.change) if self.before else ()),
-            *(cause.finding() for cause in causes.ranked(profile, self.rates)),
+            *(cause.finding() for cause in self._causes()),
             *caveats.find(profile, self.rates),
         ]
+
+    def _causes(self) -> list[causes.Cause]:
+        ranked = causes.ranked(self.profile, self.rates)
+        if self.before is None or self.change.empty:
+            return ranked
+        return change.with_history(ranked, self.before, self.profile, self.change)
 
     def _saved(self) -> dict[str, Callable[[], pd.DataFrame]]:
         return tables.saved(self.profile) | {
@@ -134,4 +142,7 @@ def explain(job: Analysis | Profile) -> list[Finding]:
 def answer(job: Analysis | Profile) -> str:
     """Say in one sentence where the time goes and which rank is late. `job` is as for `explain`."""
     job = as_analysis(job)
-    return overview.answer(job.profile, job.rates, job.change)
+    changed = (
+        job.before and len(job.change) and change.headline(job.before, job.profile, job.change)
+    )
+    return overview.answer(job.profile, job._causes(), changed or "")

@@ -17,8 +17,9 @@ def capture(study: Study, run: Run) -> list[Profile]:
     If `study.captures` is set, the list has one profile of those files. Otherwise the built-in job
     runs, and there is one profile per launch. Its raw captures are written beside the run folder.
     """
+    options = study.step, study.group_size, study.communication
     if study.captures:
-        profile = Profile(study.captures, study.step, study.group_size)
+        profile = Profile(study.captures, *options)
         hosts = listing(profile.ranks["host"].dropna().unique(), 4)
         read = count(profile.ranks["source"].nunique(), "capture")
         run.environment["imported"] = f"{read} of {profile.label}" + (hosts and f" ({hosts})")
@@ -35,4 +36,4 @@ def capture(study: Study, run: Run) -> list[Profile]:
     run.environment["captures"] = folder
     say(f"The raw captures are in {folder}. They contain the environment, so do not share them.")
     launches = made.groupby("launch")["capture"]
-    return [Profile(list(paths), study.step, study.group_size) for _, paths in launches]
+    return [Profile(list(paths), *options) for _, paths in launches]

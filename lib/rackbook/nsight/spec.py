@@ -25,6 +25,9 @@ class Study:
     group_size: Annotated[int, between(2, 1 << 20)] | None = parameter(
         None, "Ranks per communicator, if the captures do not record it."
     )
+    communication: tuple[str, ...] | None = parameter(
+        None, "More kernels to count as communication: parts of names, or regexes."
+    )
 
     parallelism: Literal["ddp", "fsdp"] = parameter("ddp", "Built-in job: ddp or fsdp.")
     width: Annotated[int, between(8, 32_768)] = parameter(

@@ -1,5 +1,6 @@
 """What a GPU was doing between any two times: compute, communication, copies or nothing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from rackbook.nsight.readers.names import is_communication
 from rackbook.nsight.readers.trace import Events, Ints, Trace
 
 LABELS = {
-    "compute": "compute",
+    "compute": "compute only",
     "hidden": "overlapped communication",
     "exposed": "exposed communication",
     "copies": "memory copies",
@@ -49,8 +50,9 @@ class IntervalUnion:
 
 
 class Activity:
-    def __init__(self, trace: Trace) -> None:
-        communicates = trace.kernels.named(is_communication)
+    def __init__(self, trace: Trace, patterns: Sequence[str] = ()) -> None:
+        communicates = trace.kernels.named(lambda name: is_communication(name, patterns))
+        self.communication_kernels = int(communicates.sum())
         self._compute = IntervalUnion(trace.kernels[~communicates], trace.graphs)
         self._communication = IntervalUnion(trace.kernels[communicates])
         self._either = IntervalUnion(self._compute, self._communication)

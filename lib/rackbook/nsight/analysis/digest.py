@@ -1,6 +1,7 @@
 """Reduce a rank's trace to what the report needs, so that its events can be discarded."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,13 +12,15 @@ from numpy.typing import NDArray
 from rackbook.nsight.analysis import steps
 from rackbook.nsight.analysis.activity import CATEGORIES, Activity
 from rackbook.nsight.analysis.tally import Tally
-from rackbook.nsight.readers.names import is_communication, without_serial
-from rackbook.nsight.readers.trace import Events, Ints, Trace, ints
+from rackbook.nsight.readers.names import without_numbers, without_serial
+from rackbook.nsight.readers.trace import Damage, Events, Ints, Mask, Trace, ints
 
 # The kinds of summary, each with the unit of its values.
 KINDS = {
     "kernels": "ns",
-    "step_kernels": "ns",  # only those within whole steps
+    "step_kernels": "ns",  # these three have only the events within intact steps
+    "step_api": "ns",
+    "step_ranges": "ns",
     "kernel_pace": "ns",  # from each launch of a kernel to its next
     "graphs": "ns",
     "cuda_api": "ns",
@@ -46,6 +49,9 @@ class Digest:
     rank_hints: dict[str, int]
     is_rank: bool
     steps: Ints  # one row per step: its start, then the time per category
+    intact: Mask  # the steps that lost no event
+    damage: Damage
+    diagnostics: Sequence[str]
     calls: pd.DataFrame
     syncs: list[tuple[str, int, int]]
     whole: Strip | None
@@ -53,18 +59,32 @@ class Digest:
     sampled: dict[str, pd.DataFrame]
 
     def without_steps(self) -> "Digest":
-        return replace(self, steps=self.steps[:0], calls=self.calls.assign(step=-1), excerpt=None)
+        calls = self.calls.assign(step=-1)
+        return replace(
+            self, steps=self.steps[:0], intact=self.intact[:0], calls=calls, excerpt=None
+        )
+
+    @property
+    def counted(self) -> Mask:
+        return _counted(self.intact)
+
+
+def _counted(intact: Mask) -> Mask:
+    """The steps that the results use: those that are intact, or all if none is."""
+    return intact | ~intact.any()
 
 
 def _times(events: Events) -> Tally:
     return Tally(events.label, events.name, events.duration)
 
 
-def reduce(trace: Trace, step: str | None) -> tuple[Digest, dict[str, Tally]]:
-    activity, kernels, zero = Activity(trace), trace.kernels, trace.zero_ns
-    edges, found_by, mark = steps.find(trace, activity.span, step)
+def reduce(
+    trace: Trace, step: str | None, patterns: Sequence[str]
+) -> tuple[Digest, dict[str, Tally]]:
+    activity, kernels, zero = Activity(trace, patterns), trace.kernels, trace.zero_ns
+    edges, found_by, mark, host_edges = steps.find(trace, activity.span, step)
+    counted = _counted(intact := _intact(trace, edges))
     middle = max(0, (len(edges) - 1 - _TIMELINE_STEPS) // 2)
-    communicating = kernels.named(is_communication)
     synchronising = trace.api[trace.api.named(lambda name: "Synchronize" in name)]
     longest = synchronising[np.argsort(-synchronising.duration)[:_LONGEST_SYNCS]]
     split = activity.split(activity.span).sum(axis=0)
@@ -77,14 +97,17 @@ def reduce(trace: Trace, step: str | None) -> tuple[Digest, dict[str, Tally]]:
             "world_size": trace.world_size,
             "steps_by": found_by,
             "step_mark": mark,
-            "communication_kernels": int(communicating.sum()),
+            "communication_kernels": activity.communication_kernels,
             "total_ns": int(split.sum()),
             **{f"{name}_ns": int(time) for name, time in zip(CATEGORIES, split, strict=True)},
         },
         rank_hints=trace.rank_hints,
         is_rank=trace.is_rank,
         steps=np.column_stack([edges[:-1] + zero, activity.split(edges)]),
-        calls=_calls_with_exposure(trace, activity, edges),
+        intact=intact,
+        damage=trace.damage,
+        diagnostics=trace.diagnostics,
+        calls=_calls_with_exposure(trace, activity, edges, counted),
         syncs=[
             (longest.names[name], int(start + zero), int(time))
             for name, start, time in zip(longest.name, longest.start, longest.duration, strict=True)
@@ -96,9 +119,15 @@ def reduce(trace: Trace, step: str | None) -> tuple[Digest, dict[str, Tally]]:
         sampled=trace.sampled,
     )
     ranges = trace.ranges if trace.owns_host else Events()
+
+    def in_steps(events: Events, edges: Ints | None) -> Events:
+        return events if edges is None else events[step_of(events.start, edges, counted) >= 0]
+
     tallies = {
         "kernels": _times(kernels),
-        "step_kernels": _times(kernels[step_of(kernels.start, edges) >= 0]),
+        "step_kernels": _times(in_steps(kernels.only(), edges)),
+        "step_api": _times(in_steps(trace.api, host_edges)),
+        "step_ranges": _times(in_steps(ranges, host_edges).renamed(without_numbers)),
         "kernel_pace": _pace(kernels),
         "graphs": _times(trace.graphs),
         "cuda_api": _times(trace.api),
@@ -127,9 +156,20 @@ def with_consistent_steps(ranks: dict[int, Digest]) -> dict[int, Digest]:
     return {rank: own.without_steps() if rank in others else own for rank, own in ranks.items()}
 
 
-def step_of(starts: Ints, edges: Ints) -> Ints:
-    step = np.searchsorted(edges, starts, side="right") - 1
-    return np.where(step < len(edges) - 1, step, -1)
+def step_of(starts: Ints, edges: Ints, counted: Mask) -> Ints:
+    """The step in which each event starts, or -1 if that is not a `counted` step."""
+    numbers = np.r_[-1, np.where(counted, np.arange(len(counted)), -1), -1]
+    return np.asarray(numbers[np.searchsorted(edges, starts, side="right")])
+
+
+def _intact(trace: Trace, edges: Ints) -> Mask:
+    """A lost kernel would count as idle time, and a lost marker would join two steps."""
+    lengths = np.diff(edges)
+    damaged = step_of(trace.damage.beside, edges, np.ones(len(lengths), bool))
+    intact = ~np.isin(np.arange(len(lengths)), damaged)
+    if "ranges" in trace.damage.impossible and len(lengths):
+        intact &= lengths < 1.5 * np.median(lengths)
+    return intact
 
 
 def _pace(kernels: Events) -> Tally:
@@ -141,7 +181,9 @@ def _pace(kernels: Events) -> Tally:
     return Tally(kernels.label, name[1:][again], np.diff(start)[again])
 
 
-def _calls_with_exposure(trace: Trace, activity: Activity, edges: Ints) -> pd.DataFrame:
+def _calls_with_exposure(
+    trace: Trace, activity: Activity, edges: Ints, counted: Mask
+) -> pd.DataFrame:
     """The collective calls, each with the step and the exposed time of its kernel."""
     calls = trace.calls
     launch, start = calls["launch"].to_numpy(), calls["kernel_start_ns"].to_numpy()
@@ -153,7 +195,8 @@ def _calls_with_exposure(trace: Trace, activity: Activity, edges: Ints) -> pd.Da
     }
     columns["start_ns"] = columns["start_ns"] + trace.zero_ns
     columns["kernel_start_ns"] = start + trace.zero_ns
-    return pd.DataFrame(columns | {"step": np.where(launch >= 0, step_of(start, edges), -1)})
+    step = np.where(launch >= 0, step_of(start, edges, counted), -1)
+    return pd.DataFrame(columns | {"step": step})
 
 
 def _strip(activity: Activity, span: Ints, bins: int, zero: int) -> Strip | None:

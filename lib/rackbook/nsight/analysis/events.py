@@ -1,6 +1,6 @@
 """Every kernel of a job as a DataFrame. The analysis discards events, so this reads them again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,13 @@ import pandas as pd
 from rackbook.errors import UsageError
 from rackbook.nsight.analysis.digest import Digest, step_of
 from rackbook.nsight.readers import formats, names
-from rackbook.nsight.readers.trace import Ints, Trace, ints
+from rackbook.nsight.readers.trace import Trace, ints
 
 
 def read_events(
-    files: Mapping[Path, Sequence[int | None]], digests: Mapping[int, Digest]
+    files: Mapping[Path, Sequence[int | None]],
+    digests: Mapping[int, Digest],
+    is_communication: Callable[[str], bool],
 ) -> pd.DataFrame:
     """`files` gives the rank of each trace in each file, or None for a trace to skip."""
     paths = [path for path, ranks in files.items() if set(ranks) != {None}]
@@ -24,22 +26,22 @@ def read_events(
             raise UsageError(f"{path} has changed since it was read. Read the captures again.")
         for rank, trace in zip(files[path], traces, strict=True):
             if rank is not None:
-                parts[rank] = _kernels(rank, trace, digests[rank].steps, codes)
+                parts[rank] = _kernels(rank, trace, digests[rank], codes)
     if not parts:
         raise UsageError("`ranks` is empty. Pass at least one rank, or None for all ranks.")
     table = pd.concat([parts.pop(rank) for rank in sorted(parts)], ignore_index=True)
     code = table.pop("code").to_numpy()
     return table.assign(
-        is_communication=np.array(list(map(names.is_communication, codes)), bool)[code],
+        is_communication=np.array(list(map(is_communication, codes)), bool)[code],
         short_name=pd.Categorical(list(map(names.short, codes)))[code].remove_unused_categories(),
         name=pd.Categorical(list(codes))[code].remove_unused_categories(),
     )
 
 
-def _kernels(rank: int, trace: Trace, steps: Ints, codes: dict[str, int]) -> pd.DataFrame:
+def _kernels(rank: int, trace: Trace, digest: Digest, codes: dict[str, int]) -> pd.DataFrame:
     kernels = trace.kernels[np.argsort(trace.kernels.start, kind="stable")]
     start, stream = kernels.start + trace.zero_ns, kernels.column("stream")
-    step = step_of(start, np.r_[steps[:, 0], steps[-1:].sum(axis=1)])
+    step = step_of(start, np.r_[digest.steps[:, 0], digest.steps[-1:].sum(axis=1)], digest.counted)
     return pd.DataFrame(
         {
             "rank": np.full(len(start), rank),

@@ -1,7 +1,7 @@
 """The captures of one job, as tables."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -15,14 +15,21 @@ from rackbook.nsight.analysis.activity import CATEGORIES
 from rackbook.nsight.analysis.digest import KINDS, Digest
 from rackbook.nsight.analysis.events import read_events
 from rackbook.nsight.analysis.tally import Pool, Tally
-from rackbook.nsight.readers import formats, nsys
+from rackbook.nsight.readers import formats, names, nsys
 from rackbook.nsight.readers.trace import CPU
 from rackbook.prose import count, listing, suggest
 
+_PLAUSIBLE_KERNEL_NS = 10**9  # a longer kernel needs the checks of a full read
 TIMES = [f"{name}_ns" for name in CATEGORIES]
 
 
-def read(paths: Paths, *, step: str | None = None, group_size: int | None = None) -> "Profile":
+def read(
+    paths: Paths,
+    *,
+    step: str | None = None,
+    group_size: int | None = None,
+    communication: str | Sequence[str] | None = None,
+) -> "Profile":
     """Read the captures of one job, and return them as a `Profile`.
 
     paths: nsys reports, their SQLite exports or PyTorch traces, as a file, folder, glob or list.
@@ -31,14 +38,20 @@ def read(paths: Paths, *, step: str | None = None, group_size: int | None = None
 
     group_size: the number of ranks per communicator, if the captures do not record it.
 
+    communication: more kernels to count as communication, as parts of names or regular expressions.
+
     A file that cannot be read causes a warning. If no file can be read, a ValueError is raised.
     """
-    profile = Profile(paths, step, group_size)
+    profile = Profile(paths, step, group_size, communication)
     profile.kernel_summary()
     for path, reason in profile.unread.items():
         warnings.warn(f"{path} was skipped: {reason}.", stacklevel=2)
     for warning in profile.stale.values():
         warnings.warn(warning, stacklevel=2)
+    for own in profile.digests.values() if "_reduced" in vars(profile) else ():
+        if number := sum(own.damage.impossible.values()):
+            left_out = f"events with impossible times were left out ({number:,})"
+            warnings.warn(f"{own.about['source']}: {left_out}.", stacklevel=2)
     return profile
 
 
@@ -50,9 +63,15 @@ class Profile:
     """
 
     def __init__(
-        self, paths: Paths, step: str | None = None, group_size: int | None = None
+        self,
+        paths: Paths,
+        step: str | None = None,
+        group_size: int | None = None,
+        communication: str | Sequence[str] | None = None,
     ) -> None:
         self.step, self.group_size = step, group_size
+        patterns = [communication] if isinstance(communication, str) else communication or ()
+        self.communication = tuple(filter(None, patterns))
         self._paths = formats.choose(paths)
         self._summaries: dict[str, pd.DataFrame] = {}
         self.unread: dict[Path, str] = {}
@@ -69,7 +88,11 @@ class Profile:
         """
         if "_reduced" in vars(self) or not all(map(formats.is_export, self._paths)):
             return self.summary("kernels")
-        return self._kernel_summary_only.copy()
+        quick = self._kernel_summary_only
+        return self.summary("kernels") if quick is None else quick.copy()
+
+    def is_communication(self, kernel: str) -> bool:
+        return names.is_communication(kernel, self.communication)
 
     def summary(self, kind: str, *, by_rank: bool = False) -> pd.DataFrame:
         """The columns of `kernel_summary` for one kind of event, for the job or for each rank.
@@ -84,7 +107,7 @@ class Profile:
             table = pool.by_rank([rank for rank, _ in self._numbers])
         elif (table := self._summaries.get(kind)) is None:
             table = self._summaries[kind] = pool.of_job()
-        if kind == "cuda_api":
+        if kind in ("cuda_api", "step_api"):
             # Strip the version after summing, as nsys does. With backtraces enabled, a call is
             # recorded under both names.
             return table.assign(name=table["name"].str.replace(r"_v\d{4}$", "", regex=True))
@@ -117,8 +140,8 @@ class Profile:
             and the result takes about 50 bytes per kernel.
 
         The columns are `rank`, `stream` (empty on CPUs), `start_ns` (since the epoch, by the
-        node's own clock), `duration_ns`, `step` (empty outside whole steps), `is_communication`,
-        `short_name` and `name`.
+        node's own clock), `duration_ns`, `step` (empty outside whole, intact steps),
+        `is_communication`, `short_name` and `name`.
         """
         ranks = [int(ranks)] if isinstance(ranks, int | np.integer) else ranks
         wanted = set(self.digests if ranks is None else ranks)
@@ -129,7 +152,7 @@ class Profile:
         files: dict[Path, list[int | None]] = {}
         for (rank, _), own in zip(self._numbers, self._reduced[0], strict=True):
             files.setdefault(Path(own.about["source"]), []).append(rank if rank in wanted else None)
-        return read_events(files, self.digests)
+        return read_events(files, self.digests, self.is_communication)
 
     @cached_property
     def digests(self) -> dict[int, Digest]:
@@ -148,7 +171,9 @@ class Profile:
     def steps(self) -> pd.DataFrame:
         """One row per rank and step, with the time per category."""
         parts = [
-            np.column_stack([np.full(len(own.steps), rank), np.arange(len(own.steps)), own.steps])
+            np.column_stack([np.full(len(own.steps), rank), np.arange(len(own.steps)), own.steps])[
+                own.counted
+            ]
             for rank, own in self.digests.items()
         ]
         table = pd.DataFrame(np.concatenate(parts), columns=["rank", "step", "start_ns", *TIMES])
@@ -170,13 +195,23 @@ class Profile:
         """The sum of `values` per step, as the mean over all ranks."""
         return float(values[launches["step"] >= 0].sum() / max(1, len(self.steps)))
 
+    def step_summary(self, kind: str) -> pd.DataFrame:
+        """Each name's mean `count` and `total_ns` per step, and its `median_ns`, longest first."""
+        rows = self.summary(f"step_{kind}", by_rank=True)
+        rows = rows[rows["rank"].isin(self.steps["rank"])].astype({"name": "str"})
+        # If a process has several GPUs, only its first rank has the host's events.
+        steps = (
+            self.steps if kind == "kernels" else self.steps[self.steps["rank"].isin(rows["rank"])]
+        )
+        sums = rows.groupby("name")[["count", "total_ns"]].sum() / max(1, len(steps))
+        # Use the same medians as the report's tables, where those have the same names.
+        whole = self.summary({"kernels": "kernels", "api": "cuda_api"}.get(kind, f"step_{kind}"))
+        medians = whole.groupby("name")["median_ns"].first()
+        return sums.join(medians).sort_values("total_ns", ascending=False)
+
     @cached_property
     def step_kernels(self) -> pd.DataFrame:
-        """Each kernel's mean `count` and `total_ns` per step, longest first."""
-        rows = self.summary("step_kernels", by_rank=True)
-        rows = rows[rows["rank"].isin(self.steps["rank"])].astype({"name": "str"})
-        sums = rows.groupby("name")[["count", "total_ns"]].sum()
-        return sums.sort_values("total_ns", ascending=False) / max(1, len(self.steps))
+        return self.step_summary("kernels")
 
     @cached_property
     def step_ns(self) -> float:
@@ -190,6 +225,11 @@ class Profile:
     def late_ranks(self) -> list[int]:
         """The ranks that were found to be late, most costly first."""
         return list(self.late["rank"][self.late["verdict"] == lateness.LATE].unique())
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the values per step include steps that lost events, as no other steps remain."""
+        return any(len(own.intact) and not own.intact.any() for own in self.digests.values())
 
     @property
     def on_cpu(self) -> bool:
@@ -222,29 +262,42 @@ class Profile:
         return "in the capture" if self.period == "capture" else f"per {self.period}"
 
     @cached_property
-    def _kernel_summary_only(self) -> pd.DataFrame:
-        """Reading only the kernels is five times as fast as reading everything."""
+    def _kernel_summary_only(self) -> pd.DataFrame | None:
+        """Reading only the kernels is five times as fast. It gives None if anything looks wrong."""
         pool = Pool()
-        tallies = formats.each(self._paths, nsys.kernel_times)
-        for tally in self._readable(tallies):
+        for _, tally in formats.each(self._paths, nsys.kernel_times):
+            if isinstance(tally, str):
+                return None
             pool.compact()
             pool.add(0, tally)
-        return pool.of_job()
+        table = pool.of_job()
+        is_plausible = (table["min_ns"] > 0) & (table["max_ns"] < _PLAUSIBLE_KERNEL_NS)
+        return table if is_plausible.all() else None
 
     @cached_property
     def _reduced(self) -> tuple[list[Digest], dict[str, Pool]]:
         def reduce(path: Path) -> list[tuple[Digest, dict[str, Tally]]]:
-            return [digest.reduce(trace, self.step) for trace in formats.traces(path)]
+            return [
+                digest.reduce(trace, self.step, self.communication)
+                for trace in formats.traces(path)
+            ]
 
         digests: list[Digest] = []
         pools = {kind: Pool(unit) for kind, unit in KINDS.items()}
-        for processes in self._readable(formats.each(self._paths, reduce)):
+        for path, processes in formats.each(self._paths, reduce):
+            if isinstance(processes, str):
+                self.unread[path] = processes
+                continue
             for pool in pools.values():
                 pool.compact()
             for own, tallies in processes:
                 for kind, tally in tallies.items():
                     pools[kind].add(len(digests), tally)
                 digests.append(own)
+        if len(self.unread) == len(self._paths):
+            reasons = [f"{path}: {reason}." for path, reason in list(self.unread.items())[:3]]
+            more = f" {len(self.unread) - 3:,} more files failed." if len(self.unread) > 3 else ""
+            raise UsageError(f"no capture could be read. {' '.join(reasons)}{more}")
         return digests, pools
 
     @cached_property
@@ -252,14 +305,3 @@ class Profile:
         digests = self._reduced[0]
         numbers = iter(numbering.number([own for own in digests if own.is_rank]))
         return [next(numbers) if own.is_rank else (None, "") for own in digests]
-
-    def _readable(self, outcomes: Iterator[tuple[Path, formats.T | str]]) -> Iterator[formats.T]:
-        for path, outcome in outcomes:
-            if isinstance(outcome, str):
-                self.unread[path] = outcome
-            else:
-                yield outcome
-        if len(self.unread) == len(self._paths):
-            reasons = [f"{path}: {reason}." for path, reason in list(self.unread.items())[:3]]
-            more = f" {len(self.unread) - 3:,} more files failed." if len(self.unread) > 3 else ""
-            raise UsageError(f"no capture could be read. {' '.join(reasons)}{more}")

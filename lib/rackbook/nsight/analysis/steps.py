@@ -22,12 +22,15 @@ class Steps(NamedTuple):
     edges: Ints
     found_by: str  # one of METHODS. With "nothing", the whole capture is one step.
     mark: str
+    host_edges: Ints | None = None  # the same edges on the host's timeline
 
 
 def find(trace: Trace, span: Ints, wanted: str | None) -> Steps:
     """Find steps by the range or kernel `wanted`, by common range names, or by a cycle."""
     for steps in _candidates(trace, span, wanted) if len(span) else ():
         if len(steps.edges) > 1:
+            if steps.host_edges is None:
+                return steps._replace(host_edges=_on_host(steps.edges, trace))
             return steps
     return Steps(span, "nothing", "")
 
@@ -39,11 +42,11 @@ def _candidates(trace: Trace, span: Ints, wanted: str | None) -> Iterator[Steps]
         # If an `iteration` contains the optimizer's `step`, use the longer range.
         family = marks.renamed(lambda name: re.sub(r"\W*\d+$", "", name))
         longest = int(np.bincount(family.name, family.duration).argmax())
-        edges = _on_gpu(marks := _outermost(family[family.name == longest]), trace)
+        edges, host_edges = _on_gpu(marks := _outermost(family[family.name == longest]), trace)
         # A single short `step` is probably the optimizer's, and a `batch` the data loader's.
         is_ambiguous = len(marks) == 1 and _AMBIGUOUS.fullmatch(family.names[longest])
         if wanted or not is_ambiguous or np.diff(edges).sum() > np.ptp(span) / 2:
-            yield Steps(edges, "range", family.names[longest])
+            yield Steps(edges, "range", family.names[longest], host_edges)
     if wanted:
         chosen = trace.kernels.named(lambda name: wanted in name)
         yield Steps(np.unique(trace.kernels.start[chosen]), "kernel", wanted)
@@ -57,7 +60,17 @@ def _outermost(marks: Events) -> Events:
     return marks[np.r_[True, marks.end[1:] > np.maximum.accumulate(marks.end)[:-1]]]
 
 
-def _on_gpu(marks: Events, trace: Trace) -> Ints:
+def _on_host(edges: Ints, trace: Trace) -> Ints:
+    """The launch time of the kernel that starts at each edge."""
+    launched = edges.copy()
+    for work in (trace.kernels, trace.graphs):
+        edge = np.searchsorted(edges, work.start).clip(max=len(edges) - 1)
+        is_first = edges[edge] == work.start
+        launched[edge[is_first]] = work.column("launched")[is_first]
+    return np.maximum.accumulate(launched)
+
+
+def _on_gpu(marks: Events, trace: Trace) -> tuple[Ints, Ints]:
     """The host runs ahead of the GPU, so a step begins with the first kernel launched in it."""
     work = (trace.kernels, trace.graphs)
     launched = np.concatenate([events.column("launched") for events in work])
@@ -76,7 +89,8 @@ def _on_gpu(marks: Events, trace: Trace) -> Ints:
         done = end[order[: np.searchsorted(launched, marks.end[-1])]].max()
         delay = int(np.median(edges - marks.start)) if len(period) else 0
         edges = np.r_[edges, max(done, marks.end[-1] + delay)]
-    return np.unique(edges)
+    edges, kept = np.unique(edges, return_index=True)
+    return edges, np.r_[marks.start, marks.end[-1:]][kept]
 
 
 def _cycles(trace: Trace) -> Iterator[Steps]:

@@ -11,7 +11,7 @@ from rackbook.nsight.analysis.digest import KINDS
 from rackbook.nsight.analysis.profile import Profile
 from rackbook.nsight.readers import names
 
-_SUMMARIES = [kind for kind in KINDS if kind not in ("step_kernels", "grouped_ranges")]
+_SUMMARIES = [kind for kind in KINDS if not kind.startswith(("step_", "grouped_"))]
 _MAP_BINS = 100
 _MATCHED = ["call", "rank", "communicator", "group_size", "members", "complete", "operation"]
 _MATCHED += ["bytes", "step", "kernel_start_ns", "kernel_ns", "transfer_ns", "wait_ns"]
@@ -111,7 +111,7 @@ def metrics(profiles: list[Profile]) -> pd.DataFrame:
     rows = []
     for launch, profile in enumerate(profiles):
         case = profile.period + (" on CPU" if profile.on_cpu else "")
-        mean = profile.steps.mean()
+        mean, is_complete = profile.steps.mean(), not (profile.unread or profile.has_gaps)
         statistics = {
             "time_ms": mean["total_ns"],
             "compute_ms": mean["compute_ns"] + mean["hidden_ns"],
@@ -120,6 +120,6 @@ def metrics(profiles: list[Profile]) -> pd.DataFrame:
             "idle_ms": mean["idle_ns"],
         }
         for metric, value in statistics.items() if len(profile.steps) else ():
-            rows.append((case, metric, launch, value / 1e6, not profile.unread))
+            rows.append((case, metric, launch, value / 1e6, is_complete))
     table = pd.DataFrame(rows, columns=["case", "metric", "launch", "value", "complete"])
     return table.assign(unit="ms", better="lower")

@@ -40,6 +40,8 @@ def ranked(profile: Profile, rates: pd.DataFrame) -> list[Cause]:
     # Ranks that are late together cost the time only once.
     explained = max((cause.cost_ns for cause in late), default=0) + sum(c.cost_ns for c in slow)
     found = [*late, *slow, _exposed(profile, explained), _idle(profile), *_copies(profile)]
+    if profile.has_gaps:  # the time of a lost kernel looks like idle time
+        found = [cause for cause in found if cause.code != "idle"]
     minimum = _NEGLIGIBLE_SHARE * profile.step_ns
     faults = [cause.cost_ns for cause in found if cause.is_fault and cause.cost_ns >= minimum]
     # Warnings are shown first, so any cause that costs more than a warning is a warning too.

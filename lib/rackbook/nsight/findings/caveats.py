@@ -12,6 +12,7 @@ from rackbook.nsight.analysis.matching import UNNAMED
 from rackbook.nsight.analysis.numbering import GUESSED, REPEATED
 from rackbook.nsight.analysis.profile import Profile
 from rackbook.nsight.findings.wording import ms
+from rackbook.nsight.readers import names
 from rackbook.nsight.wrapper.export import export_command
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, at_most
@@ -29,6 +30,7 @@ def find(profile: Profile, rates: pd.DataFrame) -> list[Finding]:
             *_about_lateness(profile),
             *_about_steps(profile),
             *_about_events(profile),
+            *_about_communication(profile),
         ]
     )
 
@@ -156,7 +158,8 @@ def _about_events(profile: Profile) -> Iterator[Finding]:
             remedy = "Profile with torch 2.2 or later. For Gloo, also set `record_shapes=True`."
         text = f"The message size is missing for {count(len(unsized), 'collective call')}. {remedy}"
         yield Finding("warning", "no-message-sizes", text)
-    kernels = ranks["communication_kernels"].sum()
+    launches = profile.summary("kernels").set_index("name")["count"]
+    kernels = sum(number for name, number in launches.items() if names.is_collective(name))
     if (unlinked := kernels - len(profile.matched.launches)) > max(kernels / 10, 2 * len(ranks)):
         text = (
             f"{unlinked:,} of {count(kernels, 'NCCL kernel')} could not be linked to an NCCL call, "
@@ -175,6 +178,24 @@ def _about_events(profile: Profile) -> Iterator[Finding]:
     if len(ranks) > 1 and (ranks["numbered_by"] == GUESSED).any():
         text = "Some captures do not record their rank. Those ranks are numbered in reading order."
         yield Finding("info", "ranks-unnumbered", text)
+
+
+def _about_communication(profile: Profile) -> Iterator[Finding]:
+    kernels = profile.summary("kernels")["name"]
+    others = [k for k in kernels if profile.is_communication(k) and not names.is_collective(k)]
+    if short := list(dict.fromkeys(map(names.short, others))):
+        text = (
+            f"These kernels are not NCCL's, but count as communication: {listing(short)}. They are "
+            "not matched across ranks, so they give no bandwidth and cannot show a late rank."
+        )
+        yield Finding("info", "other-communication", text, short)
+    for pattern in profile.communication:
+        if not any(names.matches(pattern, kernel) for kernel in kernels):
+            text = (
+                f"No kernel's name matches {pattern!r}. Compare `communication` with the names in "
+                "the `kernels` table."
+            )
+            yield Finding("warning", "communication-not-found", text, [pattern])
 
 
 def _about_steps(profile: Profile) -> Iterator[Finding]:

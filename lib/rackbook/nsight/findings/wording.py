@@ -4,6 +4,8 @@ from rackbook.inputs.units import format_number
 from rackbook.nsight.analysis.profile import Profile
 from rackbook.prose import listing
 
+PERIODS = {"step": "a step", "cycle": "one cycle of kernels", "capture": "the captured work"}
+
 
 def ms(nanoseconds: float) -> str:
     return f"{format_number(nanoseconds / 1e6)} ms"

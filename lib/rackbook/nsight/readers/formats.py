@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rackbook.inputs.paths import Paths, find_files
+from rackbook.inputs.units import format_size
 from rackbook.notebook.progress import Progress
 from rackbook.nsight.readers import kineto, nsys
 from rackbook.nsight.readers.trace import Trace, UnreadableError
@@ -103,6 +104,11 @@ def each(paths: Sequence[Path], work: Callable[[Path], T]) -> Iterator[tuple[Pat
             return work(path)
         except UnreadableError as error:
             return str(error)
+        except MemoryError:
+            return (
+                f"there is not enough memory to read its {format_size(path.stat().st_size)}. Use a "
+                "machine or a job with more memory, or profile fewer steps"
+            )
         except PermissionError:
             return "you have no permission to read it"
         except (OSError, *_MALFORMED) as error:

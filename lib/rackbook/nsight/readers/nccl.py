@@ -84,7 +84,7 @@ class Calls:
 
     def joined(self, kernels: Events) -> pd.DataFrame:
         sizes = self._sizes()
-        ours = np.flatnonzero(kernels.named(names.is_communication))
+        ours = np.flatnonzero(kernels.named(names.is_collective))
         ours = ours[np.argsort(kernels.column("launched")[ours], kind="stable")]
         rows = []
         for thread, ranges in self._threads.items():

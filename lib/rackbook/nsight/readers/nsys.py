@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from rackbook.nsight.analysis.tally import Tally
-from rackbook.nsight.readers import counters, names, nccl, nvtx
+from rackbook.nsight.readers import counters, names, nccl, nvtx, sanity_checks
 from rackbook.nsight.readers.database import Database
 from rackbook.nsight.readers.trace import (
     MIN_KERNEL_SHARE,
     Events,
-    Ints,
     Trace,
     UnreadableError,
     by_gpu,
@@ -72,17 +71,20 @@ def read(path: Path, source: str) -> list[Trace]:
         callers, variables = nccl.by_process(db), _rank_variables(db)
         gpus = db.rows("TARGET_INFO_GPU", "id", "name")
         used_gpu = any(len(kinds[kind]) for kind in ("kernels", "graphs", "copies"))
+        starts = np.concatenate([events.start[::100] for events in kinds.values()])
         shared = Trace(
             source=source,
             device="GPU" if used_gpu else "an unknown device",
             host=db.value("TARGET_INFO_SYSTEM_ENV", "value", "name = 'Hostname'") or None,
             gpus={index: str(name) for index, name in gpus if name},
             zero_ns=zero_of(
-                max(events.start.max(initial=0) for events in kinds.values()),
+                int(np.median(starts)) if len(starts) else 0,
                 db.value("TARGET_INFO_SESSION_START_TIME", "utcEpochNs"),
             ),
             sampled=counters.read(db),
+            diagnostics=_diagnostics(db),
         )
+        length = db.value("ANALYSIS_DETAILS", "duration")
     counted = (pd.Series(events.column("pid")).value_counts() for events in kinds.values())
     sizes = pd.concat(counted).groupby(level=0).sum().to_dict()  # each process's number of events
     working = _gpu_processes(kinds, {pid for pid in callers if callers[pid].calls})
@@ -90,9 +92,10 @@ def read(path: Path, source: str) -> list[Trace]:
     traces: list[Trace] = []
     for pid in dict.fromkeys([*ranks, *sizes]):
         own = {kind: events[events.column("pid") == pid] for kind, events in kinds.items()}
+        own, damage = sanity_checks.screen(own, (0, length) if length else None)
         for kind in ("kernels", "graphs"):
-            own[kind] = _with_launches(own[kind], own["api"])
-        own["api"] = replace(own["api"], more={})
+            own[kind] = _with_threads(own[kind], own["api"])
+        own["api"] = own["api"].only()
         calls = callers.get(pid, nccl.Calls({}))
         # If a file has several ranks, the variables are their launcher's and identify no rank.
         told = variables if len(ranks) == 1 else {}
@@ -108,6 +111,7 @@ def read(path: Path, source: str) -> list[Trace]:
                 rank_hints=rank_hints,
                 world_size=next(worlds, calls.world_size()),
                 is_rank=pid in ranks,
+                damage=damage,
                 calls=calls.joined(own["kernels"]),
             )
         )
@@ -136,16 +140,19 @@ def _on_gpu(db: Database, table: str, name: str) -> Events:
 
 
 def _copies(db: Database) -> Events:
-    common = ("start", "end", nvtx.pid("globalPid"), "deviceId", "bytes")
+    common = ("start", "end", nvtx.pid("globalPid"), "deviceId", "bytes", "correlationId")
     both = db.columns(COPIES, *common, "copyKind"), db.columns(FILLS, *common, str(_FILL))
-    start, end, process, device, size, kind = map(np.concatenate, zip(*both, strict=True))
+    start, end, process, device, size, correlation, kind = map(
+        np.concatenate, zip(*both, strict=True)
+    )
 
     def label(kind: int) -> str:
         if 0 < kind <= len(_DIRECTIONS):
             return names.copy(_DIRECTIONS[kind - 1], unified=kind > _LAST_PLAIN)
         return names.FILL if kind == _FILL else "[CUDA memcpy Unknown]"
 
-    return Events.labelled(start, end, kind, label, pid=process, device=device, bytes=size)
+    more = {"pid": process, "device": device, "bytes": size, "correlation": correlation}
+    return Events.labelled(start, end, kind, label, **more)
 
 
 def _api(db: Database) -> Events:
@@ -156,18 +163,18 @@ def _api(db: Database) -> Events:
     return Events.labelled(start, end, name, db.string, **more)
 
 
-def _with_launches(work: Events, api: Events) -> Events:
-    """Add each kernel's launch time and thread. Correlation ids are unique only per process."""
-    launched, thread = work.start, np.full(len(work), -1)
-    if len(work) and len(api):
-        ids, wanted = api.column("correlation"), work.column("correlation")
-        order = np.argsort(ids, kind="stable")
-        call: Ints = order[np.searchsorted(ids[order], wanted).clip(max=len(ids) - 1)]
-        found = (ids[call] == wanted) & (wanted >= 0)
-        launched = np.where(found, api.start[call], launched)
-        thread = np.where(found, api.column("thread")[call], thread)
-    more = {"device": work.column("device"), "launched": launched, "thread": thread}
-    return replace(work, more=more | {"stream": work.column("stream")})
+def _with_threads(work: Events, api: Events) -> Events:
+    """Keep the columns that the analysis needs, and add the thread of each launch."""
+    thread = np.r_[api.column("thread"), -1][work.column("launch")]
+    work = replace(work, more=work.more | {"thread": thread})
+    return work.only("device", "stream", "launched", "thread")
+
+
+def _diagnostics(db: Database) -> list[str]:
+    """nsys's warnings and errors about CUDA and metrics, except the usual `No ... events`."""
+    rows = db.rows("DIAGNOSTIC_EVENT", "text", where="severity IN (2, 3)")
+    texts = dict.fromkeys(" ".join(str(text).split()) for (text,) in rows)
+    return [text for text in texts if re.match(r"(?!No ).*\b(CUDA|CUPTI|NIC|[Mm]etrics)\b", text)]
 
 
 def _rank_variables(db: Database) -> dict[str, int]:

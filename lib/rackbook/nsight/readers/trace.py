@@ -1,5 +1,6 @@
 """What every capture reader returns: one rank's events, as arrays of nanoseconds."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -40,6 +41,11 @@ class UnreadableError(Exception):
 
 def ints(values: Iterable[Any] = ()) -> Ints:
     return np.fromiter(values, np.int64)
+
+
+def whole_number(value: Any, otherwise: int) -> int:
+    """Kineto writes -1 for none, and a tool that rewrote the trace may write 8 as 8.0 or "8"."""
+    return int(float(value)) if re.fullmatch(r"\d+(\.0)?", str(value)) else otherwise
 
 
 def zero_of(a_time: int, base: Any) -> int:
@@ -87,11 +93,14 @@ class Events:
         """The same events under new names. Events whose new names are equal are one kind."""
         return self.labelled(self.start, self.end, self.name, lambda at: rename(self.names[at]))
 
+    def only(self, *columns: str) -> "Events":
+        return replace(self, more={key: self.column(key) for key in columns})
+
     def label(self, name: int) -> str:
         return self.names[name]
 
     def column(self, key: str) -> Ints:
-        return self.more[key] if self.more else ints()
+        return self.more[key] if len(self) else ints()
 
     def named(self, test: Callable[[str], object]) -> Mask:
         return np.array([bool(test(name)) for name in self.names], bool)[self.name]
@@ -99,6 +108,15 @@ class Events:
     @property
     def duration(self) -> Ints:
         return self.end - self.start
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What a profiler recorded wrongly or not at all."""
+
+    impossible: dict[str, int] = field(default_factory=dict)  # events set aside, by kind
+    missing: int = 0  # launches without a kernel
+    beside: Ints = field(default_factory=ints)  # the starts of the kernels next to lost GPU events
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,12 +134,14 @@ class Trace:
     world_size: int | None = None
     is_rank: bool = True  # not a launcher or a data loader
     owns_host: bool = True  # if a process has several GPUs, only one counts its ranges
-    kernels: Events = field(default_factory=Events)  # with `device`, and the time `launched`
+    kernels: Events = field(default_factory=Events)  # with `device`, `stream` and `launched`
     graphs: Events = field(default_factory=Events)  # the same
     copies: Events = field(default_factory=Events)  # with `device` and `bytes`
     api: Events = field(default_factory=Events)
     ranges: Events = field(default_factory=Events)
     calls: pd.DataFrame = field(default_factory=lambda: calls_table([]))
+    damage: Damage = field(default_factory=Damage)
+    diagnostics: Sequence[str] = ()  # the profiler's own warnings
     # The counters sampled on its node: `gpu_metrics` and `nic_metrics`.
     sampled: dict[str, pd.DataFrame] = field(default_factory=dict)
 
@@ -150,4 +170,5 @@ def by_gpu(trace: Trace) -> Iterator[Trace]:
             api=Events() if place else trace.api,
             sampled={} if place else trace.sampled,
             owns_host=not place,
+            damage=Damage(beside=trace.damage.beside) if place else trace.damage,
         )
