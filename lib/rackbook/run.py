@@ -183,8 +183,7 @@ class Run:
 
     def add(self, *findings: Finding) -> None:
         """Add findings to the report. A finding of level "problem" makes the run exit with 3."""
-        self._hooks.cell.findings += findings
-        self._result.add(*findings)
+        self._hooks.cell.findings += self._result.add(*findings)
         self._status.save()
 
     def answer(self, sentence: str) -> None:
@@ -249,6 +248,7 @@ class Run:
             self._release()
             if isinstance(error, RankError):
                 self._result.add(Finding("problem", "launch-failed", str(error), error.subjects))
+                self.environment["lost"] = error.lost
             self._status.fail("failed", str(error))
         finally:
             self._secrets.hide_in_logs(self._result.folder)

@@ -10,6 +10,7 @@ from rackbook.errors import UsageError
 from rackbook.inputs.paths import expand_user
 from rackbook.launch import site
 from rackbook.record.folder import write_text
+from rackbook.report import outcomes
 from rackbook.suite import commands, follow
 from rackbook.suite.plan import Plan
 from rackbook.suite.slurm import batch
@@ -21,7 +22,11 @@ def start(plan: Plan, *, slurm: bool, dry_run: bool, wait: bool, junit: Path | N
             "--junit needs --wait. Without it, copy junit.xml from the run folder later."
         )
     scripts = batch.scripts(plan, site.Site(**plan.site)) if slurm else {}
-    if dry_run and slurm:
+    if plan.on_kubernetes:
+        from rackbook.suite.kubernetes import first_manifests
+
+        scripts["manifests"] = first_manifests(plan)
+    if dry_run and scripts:
         terminal.line("\n".join(scripts.values()))
     elif dry_run:
         terminal.dry_run(plan)
@@ -29,7 +34,7 @@ def start(plan: Plan, *, slurm: bool, dry_run: bool, wait: bool, junit: Path | N
         commands.submit(plan, scripts)
         show_status(plan, wait=wait, junit=junit)
     else:
-        commands.run_here(plan, terminal.result)
+        commands.run_here(plan, terminal.for_plan(plan))
         finish(plan, junit)
 
 
@@ -42,16 +47,22 @@ def show_status(plan: Plan, *, wait: bool, junit: Path | None = None) -> NoRetur
         states = follow.settle(plan)
         if wait and follow.is_active(plan, states):
             follow.wait(plan)
+            while plan.is_check and plan.jobs and commands.continue_check(plan):
+                follow.wait(plan)
             states = {}
     except KeyboardInterrupt:
         terminal.line(f"\nThe run continues. {hint}")
         sys.exit(1)
     for job, state in states.items():
         terminal.line(f"Slurm job {job}: {state}")
-    for point in plan.points:
-        for result in plan.results(point):
-            terminal.result(result)
-    if follow.is_active(plan, states):
+    is_active = follow.is_active(plan, states)
+    if plan.is_check and plan.jobs and not is_active:
+        commands.conclude_check(plan, lambda _: None)
+    results = [result for point in plan.points for result in plan.results(point)]
+    is_long = len(results) > outcomes.MOST_IN_FULL
+    for result in outcomes.urgent(results) if is_long else results:
+        terminal.for_plan(plan)(result)
+    if is_active:
         terminal.line(hint)
         terminal.line(f"Report, when the run has ended: {plan.run.index.resolve()}")
         sys.exit(0)
@@ -62,6 +73,7 @@ def finish(plan: Plan, junit: Path | None = None, *, quietly: bool = False) -> N
     across = plan.write_index()
     if not quietly:
         terminal.findings(across)
+        terminal.tally(plan, across)
         terminal.reports(plan)
     if junit:
         write_text(expand_user(junit), plan.run.junit.read_text(encoding="utf-8"))

@@ -3,20 +3,22 @@
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import click
 
 from rackbook.change.differences import Difference
 from rackbook.inputs.units import label
+from rackbook.prose import listing
 from rackbook.record.findings import Finding
-from rackbook.record.result import Result
+from rackbook.record.result import Result, load_all
 from rackbook.record.secrets import Secrets
+from rackbook.report import outcomes
 from rackbook.report.display import printable
 from rackbook.report.environment import hardware
 from rackbook.suite.catalog import Notebook
-from rackbook.suite.plan import Plan
+from rackbook.suite.plan import PAGE, Plan
 
 VERBOSE = "rackbook.verbose"  # its key in the click context
 
@@ -43,7 +45,7 @@ def findings(found: Iterable[Finding]) -> None:
         _paragraph(f"  {finding.level:<8} ", finding.text, _COLOURS.get(finding.level, "yellow"))
 
 
-def result(shown: Result) -> None:
+def result(shown: Result, *, briefly: bool = False) -> None:
     """Print a notebook's status, answer, problems and warnings. --verbose adds its notes."""
     # Under --each-node, a node's verdict comes only from the comparison with the other nodes.
     outcome = "finished" if shown.outcome == "passed" and "node" in shown.point else shown.outcome
@@ -58,13 +60,28 @@ def result(shown: Result) -> None:
     main, notes = shown.findings_by_priority()
     if click.get_current_context().meta.get(VERBOSE):
         findings([*main, *notes])
-    else:  # a sweep would repeat its notes for every point
+    elif not briefly:  # a sweep would repeat its notes for every point
         findings(found for found in main if found.level != "info" or not shown.point)
+
+
+def for_plan(plan: Plan) -> Callable[[Result], None]:
+    """Like `result`. In a check, the verdict merges the stages' findings, so they are left out."""
+    return lambda shown: result(shown, briefly=plan.is_check and shown.notebook != PAGE)
+
+
+def tally(plan: Plan, across: Sequence[Finding]) -> None:
+    """End a run of several results with their outcomes, and name those that need attention."""
+    if plan.is_check or len(results := load_all(plan.run.notebooks())) < 2:
+        return
+    waiting = sum(not plan.results(point) for point in plan.points)
+    names = listing(result.folder.path.name for result in outcomes.urgent(results))
+    line(outcomes.tally(results, waiting, across) + (names and f" See {names}."))
 
 
 def reports(plan: Plan) -> None:
     """Print the paths of the pages. The one to open comes last."""
-    written = [folder.report for folder in plan.run.notebooks() if folder.report.exists()]
+    folders = [plan.run.notebook(PAGE)] if plan.is_check else plan.run.notebooks()
+    written = [folder.report for folder in folders if folder.report.exists()]
     if len(written) == 1:
         line(f"Index:  {plan.run.index.resolve()}")
     line(f"Report: {(written[0] if len(written) == 1 else plan.run.index).resolve()}")

@@ -30,13 +30,16 @@ class Cluster:
     ) -> None:
         self.job, self.site, self._result = job, site.read(), result
         processes.allow_many_sockets()  # srun needs one per node, and its tasks inherit the limit
-        self.launcher = open_launcher(job, self.site, result.folder.path, say)
+        self.launcher = open_launcher(job, self.site, result, say, needs_mpi=not with_torch)
         result.environment |= self.launcher.provenance
+        result.environment |= {"launcher": self.launcher.name, "hosts": self.launcher.hosts}
         try:
             result.add(*self.launcher.findings())
             self.nodes = self._probe()
             self._rendezvous, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
-            result.environment |= {"launcher": self.launcher.name, "nodes": self.nodes}
+            result.environment["nodes"] = self.nodes
+            cores = min(node["cores"] for node in self.nodes)
+            self.launcher.cpus_per_node = self.launcher.cpus_per_node or cores
             result.environment["versions"] |= self.nodes[0]["versions"]
             self.device = result.environment["device"] = self._choose_device(with_torch)
             self.per_node = self._choose_ranks()  # a topic may set another before it launches
@@ -108,7 +111,7 @@ class Cluster:
         )
         address, port = self._rendezvous
         address = self.launcher.rendezvous_address(address)
-        rendezvous = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        rendezvous = {"MASTER_PORT": str(port)} | ({"MASTER_ADDR": address} if address else {})
         ranks = self._run(task, rendezvous, on_progress, self._note_ranks)
         said = {finding.code for finding in self._result.findings}
         causes = noise.causes(self.nodes, [(r.about or {}) | r.done["noise"] for r in ranks])
@@ -132,7 +135,7 @@ class Cluster:
                 "the worker and its arguments exceed the limit of 120 kB. Save large data to a "
                 "file, and pass its path."
             )
-        contained = self.site.container or self.site.prefix
+        contained = self.site.container or self.site.prefix or self.job.launcher == "kubernetes"
         python = self.job.python or self.site.python or ("python3" if contained else sys.executable)
         command = [*self.site.prefix, os.path.expanduser(python), "-u", str(BOOT), argument]  # noqa: PTH111
         ranks = [RankState(index, host) for index, host in enumerate(hosts)]

@@ -35,12 +35,14 @@ Nodes = Annotated[int, between(1, 16_384)]
 class Job:
     """Where and how often workers run. A notebook sets a field by having it as a parameter."""
 
-    launcher: Literal["auto", "local", "slurm"] = "auto"
+    launcher: Literal["auto", "local", "slurm", "kubernetes"] = "auto"
     """`auto` is Slurm steps inside an allocation, else local processes."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA (NCCL) where there is a GPU, else CPU (Gloo)."""
     nodes: Nodes | None = None
     """Default: every node of the allocation."""
+    exclude_nodes: tuple[str, ...] = ()
+    """Which of those nodes to leave out. `rackbook check` sets it."""
     ranks_per_node: Annotated[int, between(1, 256)] | None = None
     """Default: one rank per GPU. On CPUs: one, or two if there is a single node."""
     launches: Annotated[int, between(1, 1_000)] = 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from rackbook.errors import UsageError
 from rackbook.launch.job import Job
@@ -12,6 +12,7 @@ from rackbook.launch.site import Site
 from rackbook.launch.slurm import queue
 from rackbook.launch.slurm.launcher import Slurm
 from rackbook.record.findings import Finding
+from rackbook.record.result import Result
 
 
 class Launcher(Protocol):
@@ -19,16 +20,16 @@ class Launcher(Protocol):
 
     name: str
     hosts: list[str]
-    cpus_per_node: int
+    cpus_per_node: int  # or 0 to take it from the probe
     gpus_asked: int  # per node, or 0 if the job did not say
     default_env: dict[str, str]  # for the ranks, unless the user sets them
-    provenance: dict[str, str]  # for the run's `environment`, such as the job id
+    provenance: dict[str, Any]  # for the run's `environment`, such as the job id
 
     def findings(self) -> Iterator[Finding]:
         """Warnings about the allocation, such as a part of it that cannot be measured."""
 
-    def rendezvous_address(self, first_node: str) -> str:
-        """The address at which the ranks reach rank 0, given the host name of its node."""
+    def rendezvous_address(self, first_node: str) -> str | None:
+        """Where the ranks reach rank 0, given its node's host name. None if `start` tells them."""
 
     def start(
         self, command: Sequence[str], per_node: int, env: Mapping[str, str]
@@ -50,12 +51,21 @@ class Launcher(Protocol):
         """Release the nodes, if this launcher allocated them."""
 
 
-def open_launcher(job: Job, site: Site, folder: Path, say: Callable[[str], None]) -> Launcher:
+def open_launcher(
+    job: Job, site: Site, result: Result, say: Callable[[str], None], needs_mpi: bool = False
+) -> Launcher:
     """Choose the job's launcher. `say` receives messages while it waits for nodes."""
+    if job.launcher == "kubernetes":
+        from rackbook.launch.kubernetes.launcher import Kubernetes, refuse_mpi
+
+        return refuse_mpi() if needs_mpi else Kubernetes(job, site, result, say)
     if job.launcher == "slurm" or (job.launcher == "auto" and queue.job_id()):
-        return Slurm(job.nodes, site, folder, say)
+        return Slurm(job.nodes, site, result.folder.path, say, job.exclude_nodes)
     if (job.nodes or 1) > 1:
-        raise UsageError(f"{job.nodes} nodes need Slurm. Set `-p launcher=slurm`.")
+        raise UsageError(
+            f"{job.nodes} nodes need Slurm or Kubernetes. Set `-p launcher=slurm` or "
+            "`-p launcher=kubernetes`."
+        )
     return Local(site)
 
 

@@ -37,17 +37,7 @@ class Local:
     def start(
         self, command: Sequence[str], per_node: int, env: Mapping[str, str]
     ) -> dict[Process, int | None]:
-        started: dict[Process, int | None] = {}
-        try:
-            for rank in range(per_node):
-                place = {"RANK": rank, "LOCAL_RANK": rank}
-                place |= {"WORLD_SIZE": per_node, "LOCAL_WORLD_SIZE": per_node}
-                variables = {**os.environ, **env, **{k: str(v) for k, v in place.items()}}
-                started[processes.spawn(command, variables)] = rank
-        except BaseException:
-            processes.stop(started)
-            raise
-        return started
+        return {**processes.spawn_ranks(command, {**os.environ, **env}, 0, per_node, 1)}
 
     def mpi_command(
         self, mpi: str, per_node: int, env: Mapping[str, str], hostfile: Path

@@ -69,6 +69,23 @@ def spawn(
     return process
 
 
+def spawn_ranks(
+    command: Sequence[str], env: Mapping[str, str], first: int, per_node: int, nodes: int
+) -> dict[Process, int]:
+    """Start one node's ranks, numbered from `first`, with the variables that torchrun would set."""
+    started = {}
+    try:
+        for local in range(per_node):
+            place = {"RANK": first + local, "LOCAL_RANK": local}
+            place |= {"WORLD_SIZE": per_node * nodes, "LOCAL_WORLD_SIZE": per_node}
+            variables = {**env, **{name: str(value) for name, value in place.items()}}
+            started[spawn(command, variables)] = first + local
+    except BaseException:
+        stop(started)
+        raise
+    return started
+
+
 @contextmanager
 def _interrupts_held() -> Iterator[None]:
     """Run signal handlers after the block: Python drops what they raise inside fork's hooks."""

@@ -15,6 +15,7 @@ from rackbook.inputs import files
 from rackbook.inputs.spec import FieldError, convert_fields, kinds
 from rackbook.inputs.units import parse_seconds
 from rackbook.launch.job import Nodes, Variables
+from rackbook.launch.kubernetes.settings import Settings, from_table
 from rackbook.prose import suggest
 from rackbook.record.provenance import CHECKOUT
 from rackbook.record.result import read_record
@@ -84,6 +85,7 @@ class Site:
     """What Pyxis mounts, besides rackbook, the run folder and the working directory."""
     prefix: Words = ()
     """A command that the ranks run under, such as `apptainer exec --nv image.sif`."""
+    kubernetes: Annotated[Settings, from_table] = field(default_factory=Settings)
 
     def __post_init__(self) -> None:
         convert_fields(self)
@@ -93,6 +95,8 @@ class Site:
         # `--comment=a b` is one word, and `-C gpu` is two.
         words = [w for arg in sbatch for w in ([arg] if re.match(r"--\S+=", arg) else _words(arg))]
         given: dict[str, Any] = {name: value for name, value in options.items() if value}
+        pods = {name: given.pop(name) for name in given.keys() & kinds(Settings)}
+        given["kubernetes"] = replace(self.kubernetes, **pods)
         return replace(self, sbatch=(*self.sbatch, *words), **given)
 
     def job_options(self, nodes: int | None) -> list[str]:

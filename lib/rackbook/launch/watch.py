@@ -21,11 +21,16 @@ _EXIT_S = 15
 
 
 class RankError(Error):
-    """A launch failed. `subjects` has the ranks and nodes at fault, if they are known."""
+    """A launch failed. `subjects` has the ranks and nodes at fault, if they are known.
 
-    def __init__(self, message: str, subjects: Sequence[object] = ()) -> None:
+    `lost` has the nodes that died or stopped responding, and not only one of their ranks.
+    """
+
+    def __init__(
+        self, message: str, subjects: Sequence[object] = (), lost: Iterable[str] = ()
+    ) -> None:
         super().__init__(message)
-        self.subjects = subjects
+        self.subjects, self.lost = subjects, list(dict.fromkeys(lost))
 
 
 @dataclass
@@ -177,7 +182,9 @@ class Watch:
             if rank.about is None and (words := self._said or processes.last_line(log)):
                 text += f" Last output: {words}"
         log = log if log.exists() else self.folder.launcher_log
-        return RankError(f"{text} Its log: {log}", [rank.host, rank.index])
+        return RankError(
+            f"{text} Its log: {log}", [rank.host, rank.index], (it.host for it in lost)
+        )
 
     def _check_for_hang(self, working: list[RankState], now: float) -> None:
         # An import can hold the interpreter, and with it the heartbeat, for a long while.
@@ -201,4 +208,5 @@ class Watch:
             f"no progress for {now - self._progressed:.0f} s. If that step is just slow, raise "
             f"`timeout`. Its log: {self.folder.rank_log(first.index)}",
             [] if everyone else [*dict.fromkeys(r.host for r in culprits), first.index],
+            (rank.host for rank in culprits if verb == "froze" and not everyone),
         )

@@ -227,5 +227,7 @@ def save_exclude(seen: Observations, devices: pd.DataFrame, run: Run) -> Listing
 
     It contains `--exclude=node3,node9`, or is empty, so `sbatch $(cat exclude.txt)` always works.
     """
-    option = write_exclude(run.folder, nodes_to_exclude(explain(seen, devices), seen.hosts))
+    option = write_exclude(
+        run.folder, nodes_to_exclude(explain(seen, devices), seen.hosts), run.job.launcher
+    )
     return Listings({"exclude.txt": option}) if option else Note("`exclude.txt` is empty.")

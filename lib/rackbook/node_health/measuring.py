@@ -33,7 +33,9 @@ def measure(check: HealthCheck, run: Run) -> Observations:
         run.raise_if_failed()
     except Error:  # a node with a missing GPU stops the launch, but is still a result
         hosts = [node["host"] for node in run.environment.get("nodes", [])]
-        write_exclude(run.folder, nodes_to_exclude(load(run.folder).findings, hosts))
+        write_exclude(
+            run.folder, nodes_to_exclude(load(run.folder).findings, hosts), run.job.launcher
+        )
         raise
     on_cpu = run.environment["device"] == "cpu"
     seconds = check.burn_in or (3 if on_cpu else 10)

@@ -56,7 +56,7 @@ def save_exclude(verdicts: Verdicts | pd.DataFrame, run: Run) -> Listings | Note
 
     It contains `--exclude=node3,node9`, or is empty, so `sbatch $(cat exclude.txt)` always works.
     """
-    option = write_exclude(run.folder, as_verdicts(verdicts).excluded)
+    option = write_exclude(run.folder, as_verdicts(verdicts).excluded, run.job.launcher)
     return Listings({"exclude.txt": option}) if option else Note("`exclude.txt` is empty.")
 
 

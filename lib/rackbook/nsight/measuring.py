@@ -7,7 +7,7 @@ from rackbook.notebook.progress import say
 from rackbook.nsight.analysis.profile import Profile
 from rackbook.nsight.spec import Study
 from rackbook.prose import count, listing
-from rackbook.record.folder import comes_true, explained
+from rackbook.record.folder import RunFolder, comes_true, explained
 from rackbook.run import Run
 
 
@@ -26,8 +26,7 @@ def capture(study: Study, run: Run) -> list[Profile]:
         return [profile]
 
     # A capture contains the environment, so it must stay out of the run folder, which is shared.
-    top = run.folder.resolve().parent
-    with explained(beside := top.with_name(f"{top.name}.captures")):
+    with explained(beside := RunFolder(run.folder.parent).captures):
         beside.mkdir(exist_ok=True)
         folder = tempfile.mkdtemp(prefix=f"{run.folder.name}-", dir=beside)
     job = {name: getattr(study, name) for name in ("parallelism", "width", "steps", "late_rank")}

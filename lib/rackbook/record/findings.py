@@ -10,6 +10,8 @@ from rackbook.record.json_values import plain
 
 Level = Literal["problem", "warning", "info"]
 
+NO_VERDICT = "no-verdict"  # the code of a warning that keeps `rackbook check` from passing
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -35,6 +35,7 @@ class RunFolder:
         self.jobs = path / "slurm"
         self.junit = path / "junit.xml"
         self.lock = path / ".lock"
+        self.nodes = path / "nodes.txt"  # on Kubernetes, those that all its notebooks use
         self.sources = path / "notebooks.rerun"  # those that a rerun took from an earlier folder
 
     @classmethod
@@ -56,6 +57,11 @@ class RunFolder:
             self.junit: b'<testsuites name="rackbook"',
         }
         return [p for p, mark in marks.items() if p.exists() and mark not in p.read_bytes()[:500]]
+
+    @property
+    def captures(self) -> Path:
+        """For profiler captures. They contain the environment, so they stay out of the folder."""
+        return Path(f"{self.path.resolve()}.captures")
 
     @property
     def is_read_only(self) -> bool:

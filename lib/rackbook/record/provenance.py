@@ -15,6 +15,7 @@ from rackbook.record.secrets import is_secret
 
 PACKAGE = Path(__file__).resolve().parents[1]
 CHECKOUT = PACKAGE.parents[1] if (PACKAGE.parents[1] / "run_all.sh").is_file() else None
+NODE_VARIABLE = "RACKBOOK_NODE"  # in a pod, whose host name is not that of its node
 
 _TUNING = re.compile(
     r"(NCCL|RCCL|TORCH_NCCL|GLOO|FI|OFI_NCCL|UCX|UCC|SHARP|NVSHMEM|OMP|KMP|MKL|HSA|OMPI_MCA)_\w+"
@@ -34,7 +35,8 @@ def tuning_variables(environment: Mapping[str, str] = os.environ) -> dict[str, s
 
 def hostname() -> str:
     """This node's name, as the scheduler spells it if there is one."""
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    given = os.environ.get(NODE_VARIABLE) or os.environ.get("SLURMD_NODENAME")
+    return given or socket.gethostname().partition(".")[0]
 
 
 def driver() -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from rackbook.errors import UsageError
 from rackbook.inputs.units import label
 from rackbook.prose import count, listing
+from rackbook.record.exclusion import in_terms_of
 from rackbook.record.findings import Finding, Level
 from rackbook.record.folder import Folder, RunFolder, damaged, write_text
 from rackbook.record.json_values import plain
@@ -78,10 +79,13 @@ class Result:
         start, end = map(datetime.fromisoformat, (self.started, self.finished))
         return (end - start).total_seconds()
 
-    def add(self, *findings: Finding) -> None:
-        """Add findings without duplicates, sorted with the most severe first."""
-        self.findings += [finding for finding in findings if finding not in self.findings]
+    def add(self, *findings: Finding) -> list[Finding]:
+        """Add findings without duplicates, sorted with the most severe first. Return them."""
+        launcher = self.environment.get("launcher")
+        worded = [dataclasses.replace(it, text=in_terms_of(launcher, it.text)) for it in findings]
+        self.findings += [finding for finding in worded if finding not in self.findings]
         self.findings.sort(key=lambda finding: get_args(Level).index(finding.level))
+        return worded
 
     def findings_by_priority(self) -> tuple[list[Finding], list[Finding]]:
         """Split the findings into those to show at once, and notes to show on request.

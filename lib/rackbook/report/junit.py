@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from rackbook.record.findings import Finding
+from rackbook.record.findings import NO_VERDICT, Finding
 from rackbook.record.result import Result
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -42,6 +42,8 @@ def _suite(root: Element, name: str, findings: Sequence[Finding]) -> Element:
         _case(suite, found.subjects[0], kind, found.text)
     problems = [f.text for f in findings if f.level == "problem" and f not in rules]
     _case(suite, "finds no problem", "failure" if problems else None, "\n".join(problems))
+    if doubts := [found.text for found in findings if found.code == NO_VERDICT]:
+        _case(suite, "reaches a verdict", "error", "\n".join(doubts))
     return suite
 
 

@@ -34,7 +34,7 @@ class Notebook:
 
     def extras(self, parameters: dict[str, Any]) -> list[str]:
         """The optional dependencies that these parameters need. A spec names one as `extra`."""
-        specs = (spec.build(kind, parameters) for kind in self.specs if hasattr(kind, "extra"))
+        specs: list[Any] = [spec.build(it, parameters) for it in self.specs if hasattr(it, "extra")]
         return [built.extra for built in specs if built.extra]
 
 

@@ -9,13 +9,17 @@ from pathlib import Path
 import filelock
 
 from rackbook.errors import Error, UsageError
+from rackbook.inputs.paths import natural
+from rackbook.launch.site import Site
 from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
+from rackbook.record import failures
 from rackbook.record.folder import RunFolder, comes_true, explained
 from rackbook.record.result import Result, load_all
 from rackbook.suite import follow, runner
 from rackbook.suite.closing import close, conclude_open
 from rackbook.suite.plan import BatchJob, Plan
+from rackbook.suite.points import Point
 from rackbook.suite.slurm import batch
 
 Show = Callable[[Result], None]
@@ -100,6 +104,32 @@ def resume(plan: Plan, show: Show) -> None:
         runner.run_points(plan, left, show)
 
 
+def continue_check(plan: Plan) -> bool:
+    """If a check's job died with its first node, submit the rest of it for the other nodes."""
+    results = [result for stage in plan.points[:-1] for result in plan.results(stage)]
+    of_job = (it for it in results if it.environment.get("slurm_job") == plan.jobs[-1].id)
+    rest = {host for it in results for host in failures.hosts_of(it)} - failures.broken(results)
+    if not (rest and any(it.environment["host"] in failures.lost(it) for it in of_job)):
+        return False
+    nodelist = ",".join(sorted(rest, key=natural))
+    for job in plan.jobs:
+        job.points = []
+    script = batch.scripts(plan, Site(**plan.site | {"nodes": len(rest), "nodelist": nodelist}))
+    _left_after_requeue(plan)
+    _submit(plan, plan.jobs[-1], *script.values())
+    return True
+
+
+def conclude_check(plan: Plan, show: Show) -> None:
+    """Give the verdict on this machine, if the job ended before its page but had reached nodes."""
+    *stages, page = plan.points
+    has_begun = any(failures.hosts_of(it) for stage in stages for it in plan.results(stage))
+    if has_begun and not (plan.run.notebook(page.name).notebook.exists() or plan.run.is_read_only):
+        _lock(plan)
+        plan.start_over([page])
+        runner.run_points(plan, [page], show)
+
+
 def rebuild(plan: Plan, rules: list[str], show: Show) -> None:
     """Write each report again from the run folder, with new rules if there are any."""
     from rackbook.record import tables
@@ -158,6 +188,18 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
         )
         say(f"{result.folder.path.name}: {result.error or cause}")
         conclude_open(result, "failed", cause)
+    runner.run_points(plan, _left_after_requeue(plan), show)
+    Plan.read(path).write_index()
+    return plan
+
+
+def _left_after_requeue(plan: Plan) -> list[Point]:
+    """Move the attempts aside that are to be repeated, and return the points to run."""
+    if plan.is_check:  # each stage tells from its results what it has left to do
+        for result in (result for point in plan.points for result in plan.results(point)):
+            if result.status != "passed" and not failures.blamed(result):
+                result.folder.move_aside()
+        return plan.points
     # What failed stays failed: a pass on other nodes would hide the one that broke.
     statuses = [{result.status for result in plan.results(point)} for point in plan.points]
     left = [
@@ -168,9 +210,7 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
     if not any("failed" in had for had in statuses):
         left = plan.unfinished(left)
     plan.start_over(left)
-    runner.run_points(plan, left, show)
-    Plan.read(path).write_index()
-    return plan
+    return left
 
 
 def run_node(path: Path, name: str) -> None:

@@ -102,3 +102,8 @@ def cancel(plan: Plan) -> None:
             queue.cancel(str(submitted.id), submitted.cluster)
     if not wait(plan, time.monotonic() + _CANCEL_S, tell=lambda _: None):
         raise Error(f"the run has not ended {_CANCEL_S} s after it was cancelled. See squeue.")
+    for result in load_all(plan.run.notebooks()):
+        if "kubernetes" in result.environment:
+            from rackbook.launch.kubernetes.launcher import remove_leftovers
+
+            remove_leftovers(result)

@@ -1,4 +1,4 @@
-"""`index.html`: every notebook of a run, with its answer and its headline metrics.
+"""`index.html`: the outcomes of a run, its failures and problems, and each answer.
 
 pandas and seaborn take a second to import, so they are loaded only if there is something to show.
 """
@@ -12,12 +12,11 @@ from rackbook.launch import health
 from rackbook.record.findings import Finding, at_most
 from rackbook.record.folder import RunFolder, write_text
 from rackbook.record.result import Result, load_all
-from rackbook.report import environment
+from rackbook.report import environment, outcomes
 from rackbook.report.display import Table
 from rackbook.report.junit import junit
+from rackbook.report.outcomes import MOST_IN_FULL
 from rackbook.report.templating import templates
-
-_MOST_IN_FULL = 24  # results or comparisons that are shown with their tables
 
 
 @dataclass
@@ -54,7 +53,10 @@ def write_index(
         _add_interleaved(overview, ended)
         page = templates.get_template("index.html").render(
             title=f"rackbook run {run.path.resolve().name}",
-            entries=[_entry(result, in_full=len(results) <= _MOST_IN_FULL) for result in results],
+            tally=outcomes.tally(results, len(waiting), overview.findings),
+            urgent=[{"result": result} for result in outcomes.urgent(results)],
+            entries=[_entry(result, in_full=len(results) <= MOST_IN_FULL) for result in results],
+            most=MOST_IN_FULL,
             waiting=waiting,
             **vars(overview),
         )
@@ -126,7 +128,7 @@ def _add_interleaved(overview: _Overview, results: Sequence[Result]) -> None:
 
     for change in interleaved.changes(points):
         overview.findings += interleaved.findings(change)
-        if len(overview.comparisons) < _MOST_IN_FULL:
+        if len(overview.comparisons) < MOST_IN_FULL:
             overview.comparisons.append(
                 {
                     "title": f"{change.matches[0].name}: {interleaved.title(change)}",

@@ -5,17 +5,20 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from rackbook.errors import UsageError
-from rackbook.record.findings import Finding
+from rackbook.record.findings import NO_VERDICT, Finding
 from rackbook.record.folder import Folder, RunFolder, damaged, write_text
 from rackbook.record.json_values import plain
 from rackbook.record.result import FORMAT, Result, Status, load_all, read_record
 from rackbook.record.secrets import HIDDEN, Secrets
 from rackbook.suite import expectations
 from rackbook.suite.points import Point
+
+PAGE = "check"  # the notebook that gives the verdict of `rackbook check`
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Plan:
     expect: list[str] = field(default_factory=list)  # rules
     site: dict[str, Any] = field(default_factory=dict)  # the settings, for a rerun
     sources: dict[Path, str] = field(default_factory=dict)  # notebooks to write along with it
+    is_check: bool = False  # its points are the stages of `rackbook check`
     lock: Any = None  # on the run folder, while this process is its only writer
 
     def save(self) -> None:
@@ -49,6 +53,7 @@ class Plan:
             "cwd": self.cwd,
             "each_node": self.each_node,
             "interleave": self.interleave,
+            "is_check": self.is_check,
             "expect": self.expect,
             "site": Secrets({}).hide(plain(self.site)),
             "points": [Secrets(point.parameters).hide(asdict(point)) for point in self.points],
@@ -72,7 +77,8 @@ class Plan:
         try:
             points = [Point(**point) for point in record["points"]]
             jobs = [BatchJob(**job) for job in record["jobs"]]
-            options = {key: record[key] for key in record.keys() & {"interleave", "expect", "site"}}
+            optional = record.keys() & {"interleave", "expect", "site", "is_check"}
+            options = {key: record[key] for key in optional}
             return cls(run, points, record["each_node"], jobs, record["cwd"], **options)
         except (KeyError, TypeError) as error:
             raise damaged(run.plan, error) from None
@@ -89,11 +95,16 @@ class Plan:
                     )
 
     def results(self, point: Point) -> list[Result]:
-        """A point's result, if it has started, with those of its nodes or of its confirmation."""
+        """A point's result, if it has started, with those of its nodes or its later runs."""
         own = self.run.notebook(point.name)
         nodes = self.run.notebooks(f"{point.name}-node=*") if self.each_node else []
         confirmations = self.run.notebooks(f"{point.name}-confirmation-*") if point.swept else []
-        return load_all([own, *nodes, *confirmations])
+        repeats = self.run.notebooks(f"{point.name}-*") if self.is_check else []
+        return load_all([own, *nodes, *confirmations, *repeats])
+
+    @property
+    def on_kubernetes(self) -> bool:
+        return any(point.parameters.get("launcher") == "kubernetes" for point in self.points)
 
     def points_of(self, job: BatchJob) -> list[Point]:
         return [point for point in self.points if point.name in job.points]
@@ -117,8 +128,10 @@ class Plan:
         return {result.status for result in self.results(point)} == {"passed"}
 
     def unfinished(self, points: Iterable[Point]) -> list[Point]:
-        """These points, and those that take turns with one of them, which must start over too."""
+        """These points, and those that take turns with one of them or use its results."""
         chosen = list(points)
+        if self.is_check:
+            return list(dropwhile(lambda point: point not in chosen, self.points))
         notebooks = {point.notebook for point in chosen if self.interleave}
         return [point for point in self.points if point in chosen or point.notebook in notebooks]
 
@@ -140,12 +153,17 @@ class Plan:
             if not self.results(point)
         }
         order = [point.name for point in self.points]
+        if self.is_check:  # the verdict, and then each stage with its repeats
+            *stages, page = map(self.results, self.points)
+            order = [result.folder.path.name for own in (page, *stages) for result in own]
         return write_index(
             self.run, order, waiting, partial(expectations.across, rules=self.expect)
         )
 
     def exit_status(self, across: Sequence[Finding] = ()) -> int:
         """0: passed. 1: a notebook did not finish. 2: a rule matched nothing. 3: a problem."""
+        if self.is_check:
+            return self._verdict()
         findings = list(across)
         for point in self.points:
             results = self.results(point)
@@ -156,3 +174,12 @@ class Plan:
         if expectations.has_invalid_rule(findings):
             return 2
         return 3 if any(finding.level == "problem" for finding in findings) else 0
+
+    def _verdict(self) -> int:
+        """0: pass. 1: the page was not written. 3: fail. 4: inconclusive."""
+        if not self.has_passed(self.points[-1]):
+            return 1
+        (page,) = self.results(self.points[-1])
+        if page.has_problem:
+            return 3
+        return 4 if any(finding.code == NO_VERDICT for finding in page.findings) else 0

@@ -42,14 +42,14 @@ def points(
     settings: Sequence[Setting],
     preset: str,
     *,
-    batch: bool = False,
+    shared: Sequence[str] = (),
     interleave: bool = False,
 ) -> list[Point]:
     """Later settings override earlier ones.
 
-    In a `batch` job every notebook takes `nodes`, and to `interleave` every one takes `launches`.
+    Every notebook takes the `shared` parameters of `Job`, and to `interleave` also `launches`.
     """
-    shared = ["nodes"] * batch + ["launches"] * interleave
+    shared = [*shared, *["launches"] * interleave]
     presets = {name: name for notebook in notebooks for name in notebook.presets}
     if preset not in presets:
         raise UsageError(f"there is no preset {preset!r}. {suggest(preset, presets)}")

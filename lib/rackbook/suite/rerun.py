@@ -96,7 +96,7 @@ def _drift(result: Result, plan: Plan) -> Iterator[Difference]:
         now["versions"]["torch"] = installed and installed.version.partition("+")[0]
     yield from between("version", versions, now["versions"])
     yield from between("variable", then.get("shell", now["shell"]), now["shell"])
-    if then.get("launcher") == "local":
+    if then.get("launcher") == "local" and "nodes" in then:
         node = then["nodes"][0] | {"driver": then["nodes"][0]["versions"]["driver"]}
         here = {"host": now["host"], "cpu": hardware.cpu_name(), "cores": len(hardware.cpus())}
         here["driver"] = hardware.driver_version()

@@ -1,6 +1,6 @@
 """Running the points of a plan on this machine, one after another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
@@ -11,9 +11,11 @@ import psutil
 from rackbook.errors import Error, UsageError
 from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
+from rackbook.prose import listing
 from rackbook.record.folder import explained
 from rackbook.record.provenance import hostname
 from rackbook.record.result import Result, load
+from rackbook.suite import stages
 from rackbook.suite.interrupts import Interrupts
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import Point
@@ -60,6 +62,10 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
         from rackbook.suite.execute import execute
         from rackbook.suite.slurm.each_node import fan_out
 
+        if plan.on_kubernetes:
+            from rackbook.suite import kubernetes
+
+            kubernetes.prepare(plan)
         # One node of --each-node leaves the index to the runner that started them all.
         index = (lambda: None) if "node" in points[0].swept else plan.write_index
         groups = [[point] for point in points]
@@ -68,6 +74,7 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
         for number, (point, *alternatives) in enumerate(groups, 1):
             place = f" ({number} of {len(groups)})" if groups[1:] else ""
             try:
+                results: Iterable[Result]
                 if alternatives:
                     from rackbook.suite.interleave import take_turns
 
@@ -75,6 +82,8 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
                 elif plan.each_node:
                     say(f"Running {point.name} on each node{place}")
                     results = fan_out(plan, point, interrupts)
+                elif plan.is_check:
+                    results = _run_stage(plan, point, interrupts, place)
                 else:
                     say(f"Running {point.name}{place}")
                     results = [execute(point, plan.run.notebook(point.name), interrupts, index)]
@@ -90,3 +99,13 @@ def run_points(plan: Plan, points: Sequence[Point], show: Callable[[Result], Non
             from rackbook.suite.confirmation import confirm_winners
 
             confirm_winners(plan, points, interrupts, show)
+
+
+def _run_stage(plan: Plan, stage: Point, interrupts: Interrupts, place: str) -> Iterator[Result]:
+    """Run a stage of a check, and repeat it without the nodes that it or earlier stages blame."""
+    from rackbook.suite.execute import execute
+
+    while not interrupts.cause and (point := stages.next_point(plan, stage)):
+        excluded = listing(point.parameters.get("exclude_nodes", []))
+        say(f"Running {point.name}{excluded and f' without {excluded}'}{place}")
+        yield execute(point, plan.run.notebook(point.name), interrupts, plan.write_index)

@@ -21,7 +21,10 @@ from rackbook.record.provenance import PACKAGE
 
 _QUEUE_S = 1800
 _FAILED_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
-_FAILED_NODE = re.compile(r"srun: error: Node failure on (\S+)")
+_FAILED_NODE = re.compile(
+    r"srun: error: (?:Node failure on (\S+)"
+    r"|Task launch for \S+ failed on node (\S+): (?:Communication|Socket timed out))"
+)
 _GPU_REQUEST = re.compile(r"SLURM_(GPUS(_PER_\w+)?|GRES|(GPU|TRES)_BIND|TRES_PER_TASK|\w+_PER_GPU)")
 # How the job or an outer step laid out its own tasks, which srun would otherwise apply to ours.
 _LAYOUT = re.compile(
@@ -45,16 +48,25 @@ class Slurm:
     name = "slurm"
 
     def __init__(
-        self, nodes: int | None, site: Site, folder: Path, say: Callable[[str], None]
+        self,
+        nodes: int | None,
+        site: Site,
+        folder: Path,
+        say: Callable[[str], None],
+        exclude: Sequence[str] = (),
     ) -> None:
         require("srun")
         self.default_env: dict[str, str] = {}
         self._site, self._folder = site, folder
         self._holder: Process | None = None
         self.env = dict(os.environ) if job_id() else self._allocate(nodes, say)
-        self.provenance = {"slurm_job": self.env["SLURM_JOB_ID"]}
-        self.hosts = hostnames(self.env.get("SLURM_JOB_NODELIST", ""))[:nodes]
-        if len(self.hosts) < (nodes or 1):
+        self.provenance = {
+            "slurm_job": self.env["SLURM_JOB_ID"],
+            "cluster": self.env.get("SLURM_CLUSTER_NAME"),
+        }
+        allocated = hostnames(self.env.get("SLURM_JOB_NODELIST", ""))[:nodes]
+        self.hosts = [host for host in allocated if host not in exclude]
+        if not self.hosts or len({*allocated, *exclude}) < (nodes or 1):
             self.close()
             raise Error(
                 f"job {self.env['SLURM_JOB_ID']} has {count(len(self.hosts), 'node')}, but "
@@ -173,7 +185,7 @@ class Slurm:
 
     def losses(self, line: str) -> Iterator[tuple[int | str, str]]:
         if match := _FAILED_NODE.search(line):
-            yield match[1], "was lost when its node failed"
+            yield match[1] or match[2], "was lost when its node failed"
         elif match := _FAILED_TASKS.search(line):
             how = match[2].replace("Exited with exit code", "exited with status")
             how = how if how.startswith("exited") else f"was killed ({how})"

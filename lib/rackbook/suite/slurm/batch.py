@@ -49,6 +49,7 @@ def _script(plan: Plan, job: BatchJob, settings: Site, nodes: int | None) -> str
         f"--job-name=rackbook-{safe_name('+'.join(notebooks))[:40]}",
         f"--output={_literal(plan.run.jobs.resolve() / job.log)}",
         "--open-mode=append",  # or a requeued job loses its first log
+        *(["--no-kill"] if plan.is_check else []),  # a check goes on without a node that dies
         *settings.job_options(nodes),
     ]
     directives: list[str] = []

@@ -74,6 +74,9 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
         )
     elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts), job.cluster)):
         cause = f"{listing(down)} failed while running Slurm job {job.id}. Check that node."
+        for result in (it for it in results if is_open(it) and it.environment["host"] in down):
+            result.environment["lost"] = down
+            result.save()
     elif state.name == "PENDING" and any(result.status == "failed" for result in results):
         cause = (
             f"Slurm job {job.id} failed before this notebook ran, and its requeue was cancelled."

@@ -1,0 +1,1 @@
+"""From the results of the stages to faults, costs and a verdict."""
