@@ -20,7 +20,9 @@ from measuring import RACKBOOK
 testbed, healthy_runs = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 10
 
 
-def stop_half_of_the_time(job: subprocess.Popen[bytes], marks: dict[str, str], period: float) -> None:
+def stop_half_of_the_time(
+    job: subprocess.Popen[bytes], marks: dict[str, str], period: float
+) -> None:
     """Stop and continue the Python processes that have `marks` in their environment."""
     ranks, searched = [], 0.0
     while job.poll() is None:
@@ -48,7 +50,9 @@ def outcome(period: float = 0) -> str:
         if result.status != "passed":
             return f"{result.status}: {result.error}"
         rows = result.tables["devices"].itertuples()
-        devices = [f"{it.host} {it.verdict} {it.gemm_ratio:.2f}/{it.memory_ratio:.2f}" for it in rows]
+        devices = [
+            f"{it.host} {it.verdict} {it.gemm_ratio:.2f}/{it.memory_ratio:.2f}" for it in rows
+        ]
         return ", ".join(devices) + (", retested" if "samples_2" in result.tables else "")
 
 

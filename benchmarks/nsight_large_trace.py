@@ -62,7 +62,9 @@ if __name__ == "__main__":
         size_mb = trace.stat().st_size / 1e6
         print(f"{size_mb:.0f} MB, {kernels:,} kernels")
         contenders = {
-            "rackbook, whole analysis": partial(cost, sys.executable, "-c", ANALYSIS, trace, kernels),
+            "rackbook, whole analysis": partial(
+                cost, sys.executable, "-c", ANALYSIS, trace, kernels
+            ),
             "json.load": partial(cost, sys.executable, "-c", PARSE, trace),
         }
         ours, theirs = medians(contenders, rounds=3)

@@ -8,4 +8,4 @@ python=${PYTHON:-python3}
     echo "rackbook: $python has no torch that sees a GPU. Name another: PYTHON=/path/to/python $0" >&2
     exit 1
 }
-PYTHONPATH=$PWD/lib exec "$python" -m pytest --noconftest -m gpu tests/*/test_gpu.py "$@"
+PYTHONPATH=$PWD/lib${PYTHONPATH:+:$PYTHONPATH} exec "$python" -m pytest --noconftest -m gpu tests/*/test_gpu.py "$@"

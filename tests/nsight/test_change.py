@@ -15,7 +15,12 @@ SYNC, LOAD = ("cuda_runtime", "cudaStreamSynchronize"), ("user_annotation", "loa
         ({}, {"gap": 55}, "info", []),
         ({"time": 300}, {}, "info", []),
         ({}, {"time": 300}, "warning", ["a"]),
-        ({"during": [SYNC]}, {"during": [SYNC], "gap": 99, "launch": 9}, "warning", ["cudaLaunchKernel"]),
+        (
+            {"during": [SYNC]},
+            {"during": [SYNC], "gap": 99, "launch": 9},
+            "warning",
+            ["cudaLaunchKernel"],
+        ),
         ({}, {"during": [SYNC], "pause": 300}, "warning", ["cudaStreamSynchronize"]),
         ({"during": [LOAD]}, {"during": [LOAD], "pause": 300}, "warning", ["load batch"]),
         ({}, {"during": [("cuda_runtime", "cudaFree")], "pause": 300}, "warning", ["cudaFree"]),

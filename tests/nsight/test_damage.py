@@ -83,7 +83,7 @@ def test_clock_skew_a_hang_a_long_pause_and_a_graphs_branches_are_possible():
     graph.append(event("cuda_runtime", "cudaGraphLaunch", START + 8000, 5, correlation=999))
     for offset, time in [(10, 5000), (20, 10), (40, 10), (60, 10), (80, 10)]:
         graph.append(event("kernel", "a", START + 8000 + offset, time, stream=7, correlation=999))
-    paused = training() + [event("user_annotation", "checkpoint", START + 600e6, 30e6)]
+    paused = [*training(), event("user_annotation", "checkpoint", START + 600e6, 30e6)]
     for events in (skewed, hung, graph, paused):
         assert not DAMAGE & findings(read(events)).keys()
 
@@ -92,7 +92,9 @@ def test_clock_skew_a_hang_a_long_pause_and_a_graphs_branches_are_possible():
 def test_an_nsys_export_is_checked_too_even_by_the_quick_summary(tmp_path, times):
     (path,) = Job(ranks=1, jitter=0).write(tmp_path / "c").iterdir()
     with closing(sqlite3.connect(path)) as db, db:
-        db.execute(f"UPDATE {nsys.KERNELS} SET {times.replace('9e18', str(9 * 10**18))} WHERE rowid = 21")
+        db.execute(
+            f"UPDATE {nsys.KERNELS} SET {times.replace('9e18', str(9 * 10**18))} WHERE rowid = 21"
+        )
     with pytest.warns(UserWarning, match="impossible"):
         profile = nsight.read(path)
     assert profile.kernel_summary()["count"].sum() == 47

@@ -20,7 +20,9 @@ def training(steps=8, kernels=("a", "b", "c", "d"), time=200, gap=50, launch=5, 
         began = now
         for name in kernels:
             number = len(events)
-            events.append(event("cuda_runtime", "cudaLaunchKernel", now, launch, correlation=number))
+            events.append(
+                event("cuda_runtime", "cudaLaunchKernel", now, launch, correlation=number)
+            )
             events.append(event("kernel", name, now + 20, time, 7, stream=7, correlation=number))
             now += time + gap
         events += [event(cat, name, now - 2, pause + 1) for cat, name in during]

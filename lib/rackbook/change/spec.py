@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from rackbook.errors import UsageError
-from rackbook.inputs.paths import expand_user
 from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.values import Share
 from rackbook.prose import listing
-from rackbook.record.folder import Folder, RunFolder
-from rackbook.record.result import Result, load
+from rackbook.record.result import Result, results_in
 from rackbook.stats.comparison import TOLERANCE
 
 
@@ -17,20 +15,6 @@ class Match(NamedTuple):
     name: str
     before: Result
     after: Result
-
-
-def results_in(folder: str) -> dict[str, Result]:
-    """Load the results in a run folder or a notebook's folder, keyed by folder name."""
-    path = expand_user(folder)
-    if path.name in ("result.json", "report.html", "index.html"):
-        path = path.parent
-    folders = [Folder(path)] if Folder(path).result.exists() else RunFolder(path).notebooks()
-    if not folders:
-        hint = "Name one of the folders under outputs/."
-        if path.is_file():
-            hint = "To compare a log, first run: rackbook run collectives -p logs=FILE --out FOLDER"
-        raise UsageError(f"{folder} is not a run folder. {hint}")
-    return {found.path.resolve().name: load(found.path) for found in folders}
 
 
 def _folder(value: Any) -> str:

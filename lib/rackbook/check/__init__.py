@@ -1,4 +1,4 @@
-"""Is this cluster ready, and what do its faults cost? One verdict from the runs of four notebooks."""
+"""Is this cluster ready, and what do its faults cost? One verdict from four notebooks."""
 
 from typing import TYPE_CHECKING
 

@@ -28,10 +28,14 @@ def hours_text(hours: float, costs: Costs) -> str:
 
 def explain(diagnosis: Diagnosis, costs: Costs) -> list[Finding]:
     """Return one problem per fault, the most costly first, and one warning per doubt."""
-    problems = [_problem(fault, cost, costs) for fault, cost in costs.faults.items()]
-    # Beside a proven fault, the table of what was not checked is enough.
-    doubts = [Finding("warning", NO_VERDICT, it.text, sorted(it.suspects)) for it in diagnosis.doubts]
-    return at_most(problems or doubts, 6)
+    if not costs.faults:  # beside a proven fault, the table of what was not checked is enough
+        doubts = diagnosis.doubts
+        return at_most(
+            Finding("warning", NO_VERDICT, it.text, sorted(it.suspects)) for it in doubts
+        )
+    # A missed rule is already a finding of this run.
+    faults = [fault for fault in costs.faults if fault.cause != "rule"]
+    return at_most([_problem(fault, costs.faults[fault], costs) for fault in faults], 6)
 
 
 def _problem(fault: Fault, cost: Cost, costs: Costs) -> Finding:
@@ -55,7 +59,9 @@ def answer(diagnosis: Diagnosis, costs: Costs) -> str:
         text = _faults_text(diagnosis, costs)
         if now and repaired and now.step_ms > _SAME * repaired.step_ms:
             ratio = now.step_ms / repaired.step_ms
-            slower = f"{ratio:.1f} times as long as" if ratio >= 1.5 else f"{ratio - 1:.0%} longer than"
+            slower = (
+                f"{ratio:.1f} times as long as" if ratio >= 1.5 else f"{ratio - 1:.0%} longer than"
+            )
             text += f", so a training step takes {slower} it should"
     return f"{diagnosis.verdict.upper()}: {text} ({stages.description})."
 

@@ -64,7 +64,9 @@ def _cards(diagnosis: Diagnosis, costs: Costs) -> list[Card]:
             evidence.append((stage.notebook if stage else "rule", " ".join(sentences[:first])))
             advice += [_EXCLUDING.sub(".", sentences[first])] if first else []
         if more := fault.symptoms[_MOST_SYMPTOMS:]:
-            evidence.append(("other", f"{count(len(more), 'more finding')} in the stages' reports."))
+            evidence.append(
+                ("other", f"{count(len(more), 'more finding')} in the stages' reports.")
+            )
         remedy = f"{next(iter(advice), CAUSES[fault.cause].remedy)} {_keep_or_exclude(fault, cost)}"
         stage = fault.symptoms[0].stage
         cards.append(
@@ -156,10 +158,14 @@ def _ticket(diagnosis: Diagnosis, costs: Costs) -> str:
     environments = [stage.result.environment for stage in diagnosis.stages.all]
     versions: dict[str, dict[str, None]] = {}
     for environment in environments:
-        for name, version in (environment.get("versions", {}) | environment.get("variables", {})).items():  # fmt: skip
+        settings = environment.get("versions", {}) | environment.get("variables", {})
+        for name, version in settings.items():
             versions.setdefault(name, {}).update({version: None} if version else {})
     parts += ["## Versions and settings"]
     parts.append(block(*(f"{name}: {listing(known)}" for name, known in versions.items() if known)))
     if rows := node_rows(max(environments, key=lambda it: len(it.get("nodes", [])))):
-        parts += ["## Hardware", block(*("{}: {}; GPUs: {}; links: {}".format(*row) for row in rows))]
+        parts += [
+            "## Hardware",
+            block(*("{}: {}; GPUs: {}; links: {}".format(*row) for row in rows)),
+        ]
     return "\n\n".join(parts) + "\n"

@@ -84,8 +84,9 @@ class Stages:
         """Such as "32 nodes with NVIDIA H100", or "4 nodes, measured on CPUs, not GPUs"."""
         probed = [it for stage in self.all for it in stage.result.environment.get("nodes", [])]
         models = {gpu["name"] for node in probed for gpu in node["gpus"]}
-        for notebook, table, column in [("node_health", "devices", "model"), ("collectives", "verdicts", "gpu")]:  # fmt: skip
-            models = models or set(self.table(notebook, table, [column])[column].dropna()) - {""}
+        models = models or set(self.table("node_health", "devices", ["model"])["model"].dropna())
+        models = models or set(self.table("collectives", "verdicts", ["gpu"])["gpu"].dropna())
+        models -= {""}
         nodes = count(len(self.nodes), "node") if self.nodes else "imported results"
         if any(stage.on_cpu for stage in self.all):
             return f"{nodes}, CPUs and not GPUs"

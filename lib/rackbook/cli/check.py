@@ -41,12 +41,10 @@ def check(
         raise UsageError("to judge earlier runs, write: rackbook check --from RUN...")
     if runs and (options["slurm"] or options["kubernetes"]):
         raise UsageError("--from measures nothing, so it needs neither --slurm nor --kubernetes.")
-    notebooks = stages.notebooks()
-    for_page = {"expect": rules.read(expect, [notebook.name for notebook in notebooks])}
-    for_page["runs"] = [str(expand_user(run).resolve()) for run in runs]
-    *measuring, page = notebooks
-    given = {name: value for name, value in for_page.items() if value}
+    *measuring, page = stages.notebooks()
+    given = {"runs": [str(expand_user(run).resolve()) for run in runs]} if runs else {}
     page = replace(page, presets=dict.fromkeys(["quick", "full"], given))
     plan = plan_of([page] if runs else [*measuring, page], **options)
+    plan.expect = rules.read(expect, [notebook.name for notebook in measuring])
     plan.is_check = True
     start(plan, slurm=options["slurm"], dry_run=dry_run, wait=options["wait"], junit=junit)

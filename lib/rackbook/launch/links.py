@@ -56,9 +56,7 @@ def _slowest_ports(environment: dict[str, Any]) -> list[float]:
 
 def node_gbit_s(environment: dict[str, Any]) -> float | None:
     """What the ranks of the slowest node can send to other nodes together, if that is known."""
-    nodes, on_gpus = environment["nodes"], environment["device"] == "cuda"
-    ranks = len(environment["ranks"]) // len(nodes)
-    return min(_network(node, ranks, on_gpus) for node in nodes) or None
+    return sum(_slowest_ports(environment)) or None
 
 
 def _nvlink(node: dict[str, Any], ranks: int) -> float:

@@ -1,5 +1,7 @@
 """The node-by-GPU map."""
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -46,7 +48,7 @@ def plot_map(
     for verdict, marker in _MARKERS.items():
         if (chosen := (devices["verdict"] == verdict).to_numpy()).any():
             left = 0.12 if is_annotated else 0.5
-            style = {"marker": marker, "s": 30, "color": "black", "edgecolors": "white"}
+            style: dict[str, Any] = {"marker": marker, "color": "black", "edgecolors": "white"}
             style["s"] = 30 if chosen.sum() < 500 else 4  # a fault of all must not hide the map
             axes.scatter(x[chosen] + left, y[chosen] + 0.5, label=verdict, **style)
             axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)

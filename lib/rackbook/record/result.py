@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from rackbook.errors import UsageError
+from rackbook.inputs.paths import expand_user
 from rackbook.inputs.units import label
 from rackbook.prose import count, listing
 from rackbook.record.exclusion import in_terms_of
-from rackbook.record.findings import Finding, Level
+from rackbook.record.findings import NO_VERDICT, Finding, Level
 from rackbook.record.folder import Folder, RunFolder, damaged, write_text
 from rackbook.record.json_values import plain
 from rackbook.record.secrets import Secrets
@@ -64,8 +65,11 @@ class Result:
     @property
     def outcome(self) -> str:
         """The status for display. A run that found a problem is never shown as "passed"."""
-        problems = sum(finding.level == "problem" for finding in self.findings)
-        return count(problems, "problem") if self.status == "passed" and problems else self.status
+        if self.status != "passed":
+            return self.status
+        if problems := sum(finding.level == "problem" for finding in self.findings):
+            return count(problems, "problem")
+        return "inconclusive" if any(it.code == NO_VERDICT for it in self.findings) else "passed"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -140,6 +144,20 @@ def load_all(folders: Iterable[Folder]) -> list[Result]:
             if folder.result.exists():  # it is damaged, or the new attempt has just written it
                 results.append(load(folder.path))
     return results
+
+
+def results_in(folder: str) -> dict[str, Result]:
+    """Load the results in a run folder or a notebook's folder, keyed by folder name."""
+    path = expand_user(folder)
+    if path.name in ("result.json", "report.html", "index.html"):
+        path = path.parent
+    folders = [Folder(path)] if Folder(path).result.exists() else RunFolder(path).notebooks()
+    if not folders:
+        hint = "Name one of the folders under outputs/."
+        if path.is_file():
+            hint = "To use a log, first run: rackbook run collectives -p logs=FILE --out FOLDER"
+        raise UsageError(f"{folder} is not a run folder. {hint}")
+    return {found.path.resolve().name: load(found.path) for found in folders}
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -114,7 +114,7 @@ def continue_check(plan: Plan) -> bool:
     nodelist = ",".join(sorted(rest, key=natural))
     for job in plan.jobs:
         job.points = []
-    script = batch.scripts(plan, Site(**plan.site | {"nodes": len(rest), "nodelist": nodelist}))
+    script = batch.scripts(plan, replace(Site(**plan.site), nodes=len(rest), nodelist=nodelist))
     _left_after_requeue(plan)
     _submit(plan, plan.jobs[-1], *script.values())
     return True

@@ -3,7 +3,7 @@
 import logging
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +16,7 @@ from rackbook import lazy
 from rackbook.errors import Error, describe, one_line
 from rackbook.launch.processes import describe_exit, last_line
 from rackbook.record import provenance
+from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder, write_text
 from rackbook.record.json_values import plain
 from rackbook.record.result import Result, Status, load
@@ -35,7 +36,7 @@ _SAME_MOMENT_S = 2
 logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we say what went wrong ourselves
 
 
-def begin(point: Point, folder: Folder) -> Result:
+def begin(point: Point, folder: Folder, findings: Iterable[Finding] = ()) -> Result:
     folder.create()
     result = Result(
         folder,
@@ -43,15 +44,21 @@ def begin(point: Point, folder: Folder) -> Result:
         point=point.swept,
         parameters=point.parameters,
         environment=provenance.driver(),
+        findings=list(findings),
     )
     result.save()
     return result
 
 
 def execute(
-    point: Point, folder: Folder, interrupts: Interrupts, write_index: Callable[[], object]
+    point: Point,
+    folder: Folder,
+    interrupts: Interrupts,
+    write_index: Callable[[], object],
+    findings: Iterable[Finding] = (),
 ) -> Result:
-    begin(point, folder)
+    """Run a point. Its result starts with `findings`, which the notebook can read."""
+    begin(point, folder, findings)
     try:
         folder.hold_reserve()
         failure = _run_cells(point, folder, interrupts, write_index)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PREFIX = "expectation-"
-MISSED, UNMATCHED = "expectation-missed", "expectation-unmatched"
+MET, MISSED, UNMATCHED = "expectation-met", "expectation-missed", "expectation-unmatched"
+_HOW_TO_FIX = " To fix it without measuring again, run `rackbook report RUN --expect RULE`."
 
 # With one of these problems, the results that remain do not represent the whole run.
 _DEAD_OR_INVALID = {
@@ -35,8 +36,8 @@ class _Absent(Exception):
     """The rule is valid for this notebook, but this run has no value for it."""
 
 
-def judge(result: Result, rules: Sequence[str], *, only_notebook: bool) -> Result:
-    """Put a finding for each rule at the head of a result, and of its report."""
+def outcomes(result: Result, rules: Sequence[str], *, only_notebook: bool) -> list[Finding]:
+    """Return one finding per rule that applies to this result."""
     findings = []
     for rule in map(parse, () if result.status in ("skipped", "running") else rules):
         if rule.notebook and squash(rule.notebook) != squash(result.notebook):
@@ -52,6 +53,12 @@ def judge(result: Result, rules: Sequence[str], *, only_notebook: bool) -> Resul
                 # A run that died may lack anything, so the rule itself need not be wrong.
                 outcome = _missed if _fault(result) else _unmatched
                 findings.append(outcome(rule.text, str(error)))
+    return findings
+
+
+def judge(result: Result, rules: Sequence[str], *, only_notebook: bool) -> Result:
+    """Put a finding for each rule at the head of a result, and of its report."""
+    findings = outcomes(result, rules, only_notebook=only_notebook)
     earlier, result.findings = result.findings, []
     result.add(*findings, *(found for found in earlier if not found.code.startswith(PREFIX)))
     if result.findings != earlier:
@@ -75,6 +82,23 @@ def across(results: Sequence[Result], rules: Sequence[str]) -> Iterator[Finding]
             yield _missed(rule, f"{listing(names)} did not record it, but other sweep points did.")
 
 
+def of_check(stages: Sequence[Result], rules: Sequence[str]) -> Iterator[Finding]:
+    """Return each rule's worst outcome in the stages of a check.
+
+    A rule that matches nothing is only a warning here, since it says nothing about the cluster.
+    """
+    passed = [stage for stage in stages if stage.status == "passed"]
+    for rule in rules:
+        found = [it for stage in passed for it in outcomes(stage, [rule], only_notebook=False)]
+        by_code = {finding.code: finding for finding in reversed(found)}
+        if outcome := by_code.get(MISSED) or by_code.get(MET):
+            yield outcome
+        else:
+            why = "no stage that finished has this metric. Each metrics.csv lists the valid names."
+            text = found[0].text if found else f"The rule `{rule}` matches no result: {why}"
+            yield Finding("warning", UNMATCHED, text.removesuffix(_HOW_TO_FIX), [rule])
+
+
 def has_invalid_rule(findings: Sequence[Finding]) -> bool:
     """Whether a rule matches nothing. If it matches one point of a sweep, it is valid for all."""
     outcomes = [found for found in findings if found.code.startswith(PREFIX)]
@@ -91,8 +115,7 @@ def _missed(rule: str, why: str) -> Finding:
 
 
 def _unmatched(rule: str, why: str) -> Finding:
-    text = f"The rule `{rule}` matches no result: {why}"
-    text += " To fix it without measuring again, run `rackbook report RUN --expect RULE`."
+    text = f"The rule `{rule}` matches no result: {why}{_HOW_TO_FIX}"
     return Finding("problem", UNMATCHED, text, [rule])
 
 
@@ -211,7 +234,7 @@ def _check(rule: Rule, result: Result) -> Finding:
     if cases and rule.case != "*":
         text += f" These cases do not have the metric, and were not checked: {listing(cases)}."
         unsteady = True
-    return Finding("warning" if unsteady else "info", "expectation-met", text, [rule.text])
+    return Finding("warning" if unsteady else "info", MET, text, [rule.text])
 
 
 def _format_near(value: float, bound: float) -> str:

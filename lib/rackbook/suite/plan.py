@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rackbook.errors import UsageError
-from rackbook.record.findings import NO_VERDICT, Finding
+from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder, RunFolder, damaged, write_text
 from rackbook.record.json_values import plain
 from rackbook.record.result import FORMAT, Result, Status, load_all, read_record
@@ -136,6 +136,8 @@ class Plan:
         return [point for point in self.points if point in chosen or point.notebook in notebooks]
 
     def judge(self, result: Result) -> Result:
+        if self.is_check and result.notebook == PAGE:  # it starts with the outcomes of the rules
+            return result
         only_notebook = len({point.notebook for point in self.points}) == 1
         return expectations.judge(result, self.expect, only_notebook=only_notebook)
 
@@ -153,12 +155,11 @@ class Plan:
             if not self.results(point)
         }
         order = [point.name for point in self.points]
+        rules = [] if self.is_check else self.expect  # a check's page reports on its rules
         if self.is_check:  # the verdict, and then each stage with its repeats
             *stages, page = map(self.results, self.points)
             order = [result.folder.path.name for own in (page, *stages) for result in own]
-        return write_index(
-            self.run, order, waiting, partial(expectations.across, rules=self.expect)
-        )
+        return write_index(self.run, order, waiting, partial(expectations.across, rules=rules))
 
     def exit_status(self, across: Sequence[Finding] = ()) -> int:
         """0: passed. 1: a notebook did not finish. 2: a rule matched nothing. 3: a problem."""
@@ -182,4 +183,4 @@ class Plan:
         (page,) = self.results(self.points[-1])
         if page.has_problem:
             return 3
-        return 4 if any(finding.code == NO_VERDICT for finding in page.findings) else 0
+        return 4 if page.outcome == "inconclusive" else 0

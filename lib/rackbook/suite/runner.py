@@ -17,7 +17,7 @@ from rackbook.record.provenance import hostname
 from rackbook.record.result import Result, load
 from rackbook.suite import stages
 from rackbook.suite.interrupts import Interrupts
-from rackbook.suite.plan import Plan
+from rackbook.suite.plan import PAGE, Plan
 from rackbook.suite.points import Point
 
 
@@ -108,4 +108,5 @@ def _run_stage(plan: Plan, stage: Point, interrupts: Interrupts, place: str) -> 
     while not interrupts.cause and (point := stages.next_point(plan, stage)):
         excluded = listing(point.parameters.get("exclude_nodes", []))
         say(f"Running {point.name}{excluded and f' without {excluded}'}{place}")
-        yield execute(point, plan.run.notebook(point.name), interrupts, plan.write_index)
+        rules = stages.rule_findings(plan) if point.name == PAGE else []
+        yield execute(point, plan.run.notebook(point.name), interrupts, plan.write_index, rules)

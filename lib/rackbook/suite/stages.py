@@ -9,8 +9,9 @@ from pathlib import Path
 
 from rackbook.record import failures
 from rackbook.record.exclusion import read_exclude
-from rackbook.record.result import Result
-from rackbook.suite import catalog
+from rackbook.record.findings import Finding
+from rackbook.record.result import Result, results_in
+from rackbook.suite import catalog, expectations
 from rackbook.suite.catalog import Notebook
 from rackbook.suite.plan import PAGE, Plan
 from rackbook.suite.points import Point
@@ -37,6 +38,14 @@ def notebooks() -> list[Notebook]:
         )
         for stage in catalog.select(list(_STAGES))
     ]
+
+
+def rule_findings(plan: Plan) -> list[Finding]:
+    """The outcome of each of the site's rules, for the notebook that gives the verdict."""
+    *measuring, page = plan.points
+    results = [result for stage in measuring for result in plan.results(stage)]
+    results += [it for run in page.parameters.get("runs") or () for it in results_in(run).values()]
+    return list(expectations.of_check(results, plan.expect))
 
 
 def next_point(plan: Plan, stage: Point) -> Point | None:

@@ -92,10 +92,10 @@ class _Predictor:
         self.work = Workload.from_row(self.setup)
         self.compute = tables["summary"].dropna(subset="compute_ms").set_index("parallelism")
         rows = tables["collectives"].sort_values("bytes")
-        self.curves = [
-            _Curve(*layout, own["bytes"].to_numpy(float), own["time_us"].to_numpy(float) / 1e3)
-            for layout, own in rows.groupby(["collective", "ranks", "nodes"])
-        ]
+        self.curves = []
+        for (collective, ranks, nodes), own in rows.groupby(["collective", "ranks", "nodes"]):
+            sizes, times_ms = own["bytes"].to_numpy(float), own["time_us"].to_numpy(float) / 1e3
+            self.curves.append(_Curve(collective, ranks, nodes, sizes, times_ms))
 
     def _range(self, curve: _Curve, message: Message) -> tuple[np.ndarray, np.ndarray]:
         """The latency and the transfer time of a message, each as (lowest, likely, highest)."""
@@ -213,7 +213,7 @@ def step_parts(
     """
     predictor = _Predictor(tables)
     cases = product(predictor.compute.index, sorted(set(nodes)), bandwidth_scales)
-    return pd.DataFrame(predictor.parts(*case, compute_scale) for case in cases)
+    return pd.DataFrame(predictor.parts(name, n, scale, compute_scale) for name, n, scale in cases)
 
 
 def predict_step(

@@ -57,9 +57,7 @@ CAUSES = {
         "Repair any other fault first, and measure again.",
         "expectation-",
     ),
-    "other": Cause(
-        "has a problem", "a stage found a problem", "See the report of that stage.", ""
-    ),
+    "other": Cause("has a problem", "a stage found a problem", "See the report of that stage.", ""),
 }
 
 

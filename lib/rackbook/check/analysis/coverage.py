@@ -10,9 +10,10 @@ from rackbook.check.readers import Stage, Stages
 from rackbook.check.spec import STAGES
 from rackbook.prose import listing
 from rackbook.record import failures
+from rackbook.record.findings import Finding
 
 # These problems are with the input, or may be with software, so they do not fail a cluster.
-DOUBTFUL_PROBLEMS = ("launch-failed", "unreadable-run", "separate-copies", "expectation-unmatched")
+DOUBTFUL_PROBLEMS = ("launch-failed", "unreadable-run", "separate-copies")
 
 
 class Doubt(NamedTuple):
@@ -23,8 +24,13 @@ class Doubt(NamedTuple):
     suspects: set[str] = set()  # noqa: RUF012
 
 
+def needs_retest(stage: Stage, finding: Finding) -> bool:
+    """On CPUs any other process can slow a rank, so only node_health can confirm a slow one."""
+    return stage.on_cpu and finding.code == "slow-rank"
+
+
 def node_shares(stages: Stages) -> pd.DataFrame:
-    """Each node's speed as a share of the expected one: that of its slowest GPU, and of its link."""
+    """The speed of each node's slowest GPU and of its link, as shares of the expected speed."""
     devices = stages.table("node_health", "devices", ["host", "gemm_ratio", "memory_ratio"])
     slowest = devices.groupby("host").min().astype(float)
     pairs = stages.table("node_pairs", "pairs", ["node_a", "node_b", "share"])
@@ -75,13 +81,15 @@ def _of_stage(stage: Stage, stages: Stages, bad: set[str]) -> Iterator[Doubt]:
     if not stage.has_passed:
         blamed = failures.blamed(result)
         if not (stage.hosts & bad and stages.of(name)):  # a faulty node explains the failure
-            text = f"{name} did not finish ({result.status}): {result.error or 'no cause is known.'}"
+            text = (
+                f"{name} did not finish ({result.status}): {result.error or 'no cause is known.'}"
+            )
             yield Doubt(name, text, blamed if len(stage.hosts) > 1 else set())
         return
     for finding in result.findings:
         nodes = stage.nodes_in(finding)
-        is_unconfirmed = finding.code.startswith(("slow-", "all-slow")) and not nodes & bad
-        is_unconfirmed &= finding.level == "warning" or (finding.code, stage.on_cpu) == ("slow-rank", True)  # fmt: skip
+        is_slow = finding.code.startswith(("slow-", "all-slow")) and not nodes & bad
+        is_unconfirmed = is_slow and (finding.level == "warning" or needs_retest(stage, finding))
         is_unsure = finding.code in ("inconclusive", "incomplete", *DOUBTFUL_PROBLEMS)
         # The CPU processes of one machine compete with each other, so their differences are noise.
         if (is_unconfirmed or is_unsure) and not (stage.on_cpu and len(stage.hosts) == 1):

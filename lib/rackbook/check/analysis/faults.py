@@ -102,10 +102,10 @@ def _problems(stage: Stage, broken: set[str]) -> Iterator[Finding]:
         # Bandwidth below its expected range fails a cluster, even where it is only a warning.
         is_low = finding.code.startswith(("below-", "slow-")) and is_degraded.any(axis=None)
         is_fault = finding.level == "problem" or (finding.level == "warning" and is_low)
-        if is_fault and finding.code not in coverage.DOUBTFUL_PROBLEMS:
-            # On CPUs, a slow rank needs node_health's retest: any other process can cause one.
-            is_confirmed = not (stage.on_cpu and finding.code == "slow-rank")
-            yield from [finding] if is_confirmed else []
+        is_doubtful = finding.code in coverage.DOUBTFUL_PROBLEMS
+        is_rule = finding.code.startswith("expectation-")  # only the check's own rules count
+        if is_fault and not (is_doubtful or is_rule or coverage.needs_retest(stage, finding)):
+            yield finding
 
 
 def _names(symptom: Symptom, node: str, bad: set[str]) -> bool:

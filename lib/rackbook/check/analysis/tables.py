@@ -76,7 +76,9 @@ def _nodes(diagnosis: Diagnosis) -> pd.DataFrame:
     for symptom in (it for fault in diagnosis.faults if not fault.node for it in fault.symptoms):
         suspects |= symptom.nodes if len(symptom.nodes) < len(stages.nodes) else set()
     verdicts = dict.fromkeys(stages.nodes, "ok")
-    verdicts |= dict.fromkeys(set().union(*coverage.unchecked_nodes(stages).values()), "not_checked")
+    verdicts |= dict.fromkeys(
+        set().union(*coverage.unchecked_nodes(stages).values()), "not_checked"
+    )
     verdicts |= dict.fromkeys(suspects, "suspect") | dict.fromkeys(diagnosis.bad, "bad")
     table = coverage.node_shares(stages).reset_index()
     table.insert(1, "verdict", table["node"].map(verdicts))
@@ -99,7 +101,8 @@ def _subsystems(stages: Stages) -> Iterator[tuple[Any, ...]]:
         # Without a link rate, the healthy nodes are the only reference.
         rest = everything[-1].table("verdicts") if everything[-1].hosts < stage.hosts else None
         reference = {} if rest is None else dict(rest[columns[:2]].to_numpy())
-        for name, rate, low, basis, ranks in stage.table("verdicts").reindex(columns=columns).to_numpy():  # fmt: skip
+        verdicts = stage.table("verdicts").reindex(columns=columns)
+        for name, rate, low, basis, ranks in verdicts.to_numpy():
             if pd.isna(low):
                 low = reference.get(name, math.nan)
                 basis = "the healthy nodes" if name in reference else "no reference"
@@ -112,8 +115,7 @@ def _not_checked(diagnosis: Diagnosis) -> Iterator[tuple[str, str, str]]:
     def some(nodes: Any) -> str:
         return "all" if len(set(nodes)) == len(stages.nodes) else listing(dict.fromkeys(nodes), 4)
 
-    for doubt in dict.fromkeys((it.stage, listing(it.suspects), it.text) for it in diagnosis.doubts):
-        yield doubt
+    yield from dict.fromkeys((it.stage, listing(it.suspects), it.text) for it in diagnosis.doubts)
     for notebook, nodes in coverage.unchecked_nodes(stages).items():
         if left_out := [node for node in diagnosis.bad if node in nodes]:
             yield notebook, listing(left_out, 4), "The node had already failed."

@@ -34,7 +34,7 @@ def measure(sweep: Sweep, run: Run, env: Mapping[str, str]) -> tuple[pd.DataFram
     with run.measuring() as progress:
         cluster = run.cluster(with_torch=False)
         binaries = Binaries(sweep, cluster, folder, env)
-        run.environment |= {"device": "cuda", "variables": tuning_variables(binaries.variables)}
+        run.environment.update(device="cuda", variables=tuning_variables(binaries.variables))
         ranges = [(size, size) for size in sweep.sizes or ()] or [
             (sweep.min_bytes, sweep.max_bytes)
         ]

@@ -200,7 +200,7 @@ def _describe(rank: Rank) -> dict[str, Any]:
     about = {"device": rank.local_index, "build": str(torch.__version__)}
     if rank.device.type == "cpu":
         return about | {"model": f"{hardware.cpu_name()} (CPU, threads: {torch.get_num_threads()})"}
-    card = torch.cuda.get_device_properties(rank.device)
+    card: Any = torch.cuda.get_device_properties(rank.device)
     about["build"] = f"{torch.__version__}, {card.multi_processor_count} SMs"
     if hasattr(card, "pci_bus_id"):  # with an older torch, the UUID leads to the bus id
         address = (card.pci_domain_id, card.pci_bus_id, card.pci_device_id)

@@ -45,8 +45,7 @@ class Block(nn.Module):
     def _transform(self, x: Tensor) -> Tensor:
         x = x + self.output(self._attend(self.attention_norm(x)))
         normed = self.ffn_norm(x)
-        change: Tensor = self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return x + change
+        return cast(Tensor, x + self.down(functional.silu(self.gate(normed)) * self.up(normed)))
 
     def _attend(self, x: Tensor) -> Tensor:
         head_width = self.work.hidden // self.work.heads

@@ -1,6 +1,6 @@
 """Training steps, with and without their collectives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ def _scatter_locally(output: Tensor, input: Tensor, **_: Any) -> None:
 
 
 # What FSDP calls in torch.distributed, by its names in older and newer versions.
-_LOCAL_CALLS: dict[str, Callable[..., None]] = {
+_LOCAL_CALLS: dict[str, Any] = {
     "all_gather_into_tensor": _gather_locally,
     "all_gather_single": _gather_locally,
     "reduce_scatter_tensor": _scatter_locally,
@@ -93,7 +93,7 @@ class Trainer:
         calls: dict[str, Any] = {name: partial(replacement, name) for name in _LOCAL_CALLS}
         with patch.multiple(dist, create=True, **calls):
             yield
-        if self.shards > 1 and not used >= {_gather_locally, _scatter_locally}:
+        if self.shards > 1 and not (_gather_locally in used and _scatter_locally in used):
             raise Error(
                 f"rackbook cannot remove the collectives of FSDP in torch {torch.__version__}, so "
                 "it cannot time the compute. Use `-p parallelism=ddp`, or torch 2.6 to 2.13."
