@@ -27,25 +27,25 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the quick tier")
 
 
+def testbed_of(item):
+    return next((name for name in ("slurm", "kubernetes") if item.get_closest_marker(name)), None)
+
+
 def is_quick(item):
-    is_marked = any(item.iter_markers("slow")) or any(item.iter_markers("slurm"))
+    is_marked = item.get_closest_marker("slow") or testbed_of(item)
     return not is_marked and {"spawn", "page"}.isdisjoint(item.fixturenames)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """In parallel, the tests of a file share their fixtures, and Slurm's share one cluster."""
+    """In parallel, the tests of a file share their fixtures, and those of a test bed share it."""
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
-    items.sort(key=lambda item: not item.get_closest_marker("slurm"))  # the longest chain first
+    items.sort(key=lambda item: not testbed_of(item))  # the longest chains first
     for item in items:
-        on_slurm = item.get_closest_marker("slurm")
-        item.add_marker(
-            pytest.mark.xdist_group(
-                "slurm" if on_slurm else f"{item.path.parent.name}.{item.path.stem}"
-            )
-        )
+        group = testbed_of(item) or f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_finish():
@@ -61,8 +61,9 @@ def _own_folder(tmp_path, monkeypatch):
     """Each test works in its own folder, away from the developer's settings and allocation."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rackbook.toml").touch()
+    monkeypatch.setenv("KUBECONFIG", os.devnull)
     for name in list(os.environ):
-        if name.startswith(("SLURM_", "RACKBOOK_")) and name != "SLURM_TESTBED_DIR":
+        if name.startswith(("SLURM_", "RACKBOOK_", "KUBERNETES_")) and name != "SLURM_TESTBED_DIR":
             monkeypatch.delenv(name)
 
 

@@ -65,7 +65,7 @@ def test_imports_point_one_way():
 
 def test_only_the_launchers_and_the_suite_import_a_scheduler():
     for module, imported in IMPORTS.items():
-        if any(".slurm" in name for name in imported):
+        if any(".slurm" in name or ".kubernetes" in name for name in imported):
             assert package_of(module) in ("launch", "suite", "cli"), module
 
 
@@ -103,8 +103,8 @@ def test_what_a_notebook_imports_leaves_torch_out():
 
 @pytest.mark.slow
 def test_code_that_runs_on_a_rank_imports_no_analysis_or_file_reading_library():
-    ours = [name for name in MODULES if name.endswith((".worker", ".rank.probe"))]
-    assert len(ours) == 8
+    ours = [name for name in MODULES if name.endswith((".worker", ".rank.probe", ".rank.agent"))]
+    assert len(ours) >= 10
     # TorchRec imports some of these itself where they are installed, so they are hidden.
     hidden = ["pandas", "scipy", "matplotlib", "pyarrow", "xopen", "chardet"]
     loaded = modules_after(f"sys.modules.update(dict.fromkeys({hidden}))\nimport {', '.join(ours)}")

@@ -91,6 +91,10 @@ class Sweep:
             text = "to use nccl-tests, specify where its binaries are with `-p nccl_tests=FOLDER`."
             raise FieldError("engine", text)
 
+    @property
+    def needs_mpi(self) -> bool:
+        return self.engine == "nccl-tests" and not self.logs
+
     def asked_sizes(self) -> list[int]:
         """The requested message sizes in bytes, before rounding."""
         if self.sizes:

@@ -34,8 +34,14 @@ class Notebook:
 
     def extras(self, parameters: dict[str, Any]) -> list[str]:
         """The optional dependencies that these parameters need. A spec names one as `extra`."""
-        specs: list[Any] = [spec.build(it, parameters) for it in self.specs if hasattr(it, "extra")]
-        return [built.extra for built in specs if built.extra]
+        return list(filter(None, self._of_specs("extra", parameters)))
+
+    def needs_mpi(self, parameters: dict[str, Any]) -> bool:
+        return any(self._of_specs("needs_mpi", parameters))
+
+    def _of_specs(self, name: str, parameters: dict[str, Any]) -> list[Any]:
+        kinds = (kind for kind in self.specs if hasattr(kind, name))
+        return [getattr(spec.build(kind, parameters), name) for kind in kinds]
 
 
 def read(path: Path, text: str | None = None) -> Notebook:

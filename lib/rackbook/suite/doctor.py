@@ -1,5 +1,6 @@
 """What this machine has and lacks, each with its remedy."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -16,6 +17,9 @@ from rackbook.errors import Error
 from rackbook.launch import health, site, torch_builds
 from rackbook.launch.cluster import Cluster
 from rackbook.launch.job import Job
+from rackbook.launch.kubernetes import access
+from rackbook.launch.kubernetes.kubectl import Kubectl
+from rackbook.launch.kubernetes.settings import Settings
 from rackbook.prose import count, listing
 from rackbook.record.folder import Folder
 from rackbook.record.provenance import driver, output_of
@@ -33,6 +37,7 @@ class Check(NamedTuple):
 def examine() -> Iterator[Check]:
     yield from _node()
     yield _slurm()
+    yield from _kubernetes()
     yield _folder(Path("outputs"))
     yield _program(
         "nsys",
@@ -105,6 +110,48 @@ def _slurm() -> Check:
     return Check(
         "Slurm", "ok", f"{version}, with {count(len(nodes), 'node')}. Settings: {settings}"
     )
+
+
+def _kubernetes() -> Iterator[Check]:
+    try:
+        settings = site.read().kubernetes
+    except Error:  # reported with the ranks
+        return
+    # A cluster that the settings do not mention may serve another purpose.
+    fault = "absent" if settings == Settings() else "broken"
+    if not access.has_cluster(settings):
+        yield Check("Kubernetes", fault, "not found. --kubernetes needs kubectl and a kubeconfig.")
+        return
+    kubectl = Kubectl(settings.context, settings.namespace)
+    try:
+        server = json.loads(kubectl.run("get", "--raw=/version", timeout=15))
+    except Error as error:
+        yield Check("Kubernetes", fault, str(error))
+        return
+    yield Check("Kubernetes", "ok", f"the API server answers, with version {server['gitVersion']}")
+    if missing := access.missing_rights(kubectl):
+        text = f"you may not {listing(missing, 20)}. Ask for examples/kubernetes/role.yaml."
+        yield Check("pod rights", fault, text)
+    else:
+        yield Check("pod rights", "ok", "you have all the rights that rackbook needs")
+    yield _allocatable(kubectl, settings)
+
+
+def _allocatable(kubectl: Kubectl, settings: Settings) -> Check:
+    try:
+        gpus = access.allocatable_gpus(kubectl, settings)
+    except Error:
+        text = "unknown, because you may not list nodes. Runs do not need that right."
+        return Check("pod GPUs", "absent", text)
+    if nodes := [node for node in gpus if gpus[node]]:
+        total, where = sum(gpus.values()), count(len(nodes), "ready node")
+        text = f"{total:,} of {settings.gpu_resource} on {where}"
+        return Check("pod GPUs", "ok", text)
+    text = (
+        f"no ready node offers {settings.gpu_resource}. Check the device plugin, `gpu_resource` "
+        "and `node_selector`."
+    )
+    return Check("pod GPUs", "absent", text)
 
 
 def _folder(path: Path) -> Check:

@@ -1,11 +1,13 @@
 """What the runner does for a plan whose ranks run on Kubernetes."""
 
 import os
+from pathlib import Path
 
 from rackbook.launch import site
 from rackbook.launch.kubernetes import launcher, manifests
 from rackbook.launch.site import Site
 from rackbook.record.folder import explained
+from rackbook.suite import catalog
 from rackbook.suite.plan import Plan
 
 
@@ -21,6 +23,8 @@ def first_manifests(plan: Plan) -> str:
     """The objects that a run creates first. This also checks the settings."""
     settings, parameters = Site(**plan.site), plan.points[0].parameters
     launcher.check_settings(settings)
+    if any(catalog.read(Path(it.notebook)).needs_mpi(it.parameters) for it in plan.points):
+        launcher.refuse_mpi()
     python = launcher.python_of(parameters.get("python"), settings)
     nodes = launcher.requested_nodes(parameters.get("nodes"), settings)
     config, *others = manifests.for_launch(settings, "dry-run", 1, python, *nodes)

@@ -13,16 +13,6 @@ Object = dict[str, Any]
 
 LABEL = "rackbook/run"  # on everything that one notebook creates
 
-# All that rackbook does in a namespace. examples/kubernetes/role.yaml grants exactly this.
-RIGHTS = {
-    "jobs.batch": ["create", "get", "list", "delete"],
-    "configmaps": ["create", "get", "list", "patch", "delete"],
-    "services": ["create", "get", "list", "patch", "delete"],
-    "pods": ["get", "list", "watch", "delete"],
-    "pods/log": ["get"],
-    "events": ["list"],
-}
-
 
 @dataclass(frozen=True)
 class Kubectl:

@@ -61,7 +61,7 @@ def measure(sweep: Sweep, run: Run) -> Measurement:
             sweeper.run(endpoints, progress, prompts)
         if not sweeper.points and earlier.empty:
             run.raise_if_failed()
-        if job.launcher == "slurm":
+        if job.launcher not in ("auto", "local"):
             text = (
                 "`launcher` has no effect here: the client runs on the same machine as the "
                 "notebook. To run both on a compute node, use `rackbook run --slurm`."
