@@ -14,7 +14,7 @@ from support import ON_PATH, RACKBOOK, ROOT, everything_in, need, options, shown
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 SMALL = options(launches=1, device="cpu", collectives="all_reduce", sizes="4K,8K", steps=3)
 SMALL += options(timing="never", batches=2, max_rows=100, dtypes="int8", variants="accelerated")
-SMALL += options(batch_sizes="1,2", threads=1, replicas=1, burn_in=1)
+SMALL += options(batch_sizes="1,2", threads=1, replicas=1, burn_in=1, parallelism="ddp")
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_with_no_network_each_notebook_gives_a_clean_report_or_says_why_not(
     results = {p.parent.name: rackbook.load(p.parent) for p in tmp_path.glob("o/*/result.json")}
     skipped = results.pop("serving")
     assert (skipped.status, "cannot be downloaded" in skipped.error) == ("skipped", True)
-    assert [result.status for result in results.values()] == ["passed"] * 6
+    assert [result.status for result in results.values()] == ["passed"] * 7
     page.context.set_offline(True)
     for name, result in results.items():
         page.goto(result.folder.report.as_uri())

@@ -139,7 +139,7 @@ def test_a_dropped_connection_repeats_no_sample_and_ctrl_c_cleans_up(tmp_path, n
     config = json.loads((tmp_path / "kubeconfig").read_text())
     cluster = config["clusters"][0]["cluster"]
     server = urlsplit(cluster["server"])
-    forwarder = Forwarder((server.hostname, server.port))
+    forwarder = Forwarder((server.hostname, server.port or 443))
     request.addfinalizer(forwarder.shutdown)
     cluster["server"] = f"https://127.0.0.1:{forwarder.server_address[1]}"
     cluster["tls-server-name"] = server.hostname
@@ -147,7 +147,8 @@ def test_a_dropped_connection_repeats_no_sample_and_ctrl_c_cleans_up(tmp_path, n
 
     command = measuring(namespace, tmp_path)
     for _ in range(3):  # each new connection reads the logs from their start
-        assert (before := forwarder.cut())
+        before = forwarder.cut()
+        assert before
         wait_until(lambda before=before: forwarder.open - before, 30)
         time.sleep(1)
     command.process.send_signal(signal.SIGINT)

@@ -185,7 +185,7 @@ def test_an_inactive_nvlink_is_found_by_the_rule_of_the_probe():
     ("names", "given_path", "hosts"),
     [
         (["a.xml", "b.xml", "a.dmesg.log"], "saved", ["a", "b"]),
-        (["nvidia-smi-q-x_a.xml", "dmesg_a.log.1", "gpu-x.xml"], "saved/*", ["a", "gpu-x"]),
+        (["nvidia-smi-q-x_b.xml", "dmesg_b.log.1", "gpu-x.xml"], "saved/*", ["b", "gpu-x"]),
         (["smi/a.xml", "smi/b.xml", "dmesg/b.log"], "saved", ["a", "b"]),
         (["a/one.xml", "a/var/log/kern.log", "b/two.xml"], "saved", ["a", "b"]),
         (["a/gpus.xml", "b/gpus.xml"], "saved/*/gpus.xml", ["a", "b"]),

@@ -18,6 +18,7 @@ def test_a_report_opens_offline_with_findings_first_and_text_as_text(tmp_path, c
     page.on("request", lambda request: fetched.append(request.url))
     page.context.set_offline(True)
     page.goto((tmp_path / "o/index.html").as_uri())
+    page.get_by_text("Headline metrics").click()
     expect(page.locator("td", has_text=NASTY)).to_be_visible()
     page.get_by_role("link", name="collectives").click()
     page.wait_for_url("**/report.html")

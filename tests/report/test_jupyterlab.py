@@ -112,7 +112,7 @@ def test_one_step_leads_to_a_report_with_the_users_own_plot(tmp_path, lab, page,
 
     cli("report", result.folder.path.parent).finish(0)
     lab.open(result.folder.path.parent.relative_to(tmp_path) / "index.html")
-    viewer.get_by_role("link", name="own").click(**LONG)
+    viewer.get_by_role("link", name="own").first.click(**LONG)
     expect(viewer.locator("h1")).to_have_text("Is it slow?", **LONG)
     # The browser's statement of the origin replaces the Referer, and never the login.
     stranger = page.context.browser.new_context().request

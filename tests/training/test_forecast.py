@@ -201,7 +201,7 @@ def test_all_leaves_out_what_does_not_fit_and_a_refusal_says_what_would():
     assert fit(model="8B") == ["fsdp", "hsdp"]
     with pytest.raises(Error, match=r"parallelism=fsdp.*model=1B"):
         fit(model="8B", parallelism="ddp,fsdp")
-    with pytest.raises(Error, match=r"checkpointing=true.*batch_size=2`"):
+    with pytest.raises(Error, match=r"checkpointing=true.*batch_size=1`"):
         fit(model="8B", batch_size=4)
     with pytest.raises(Error, match=r"model=8B.*fsdp with checkpointing on 4 nodes"):
         fit(model="70B")

@@ -49,7 +49,7 @@ def test_logs_and_a_gpu_type_give_a_forecast_without_a_launch(tmp_path, spawn):
     assert "ranks" not in result.environment
     assert set(forecast["nodes"]) == {4, 16, 100}
     assert forecast["extrapolated"].all()
-    assert forecast.query("fits")["mfu"].between(0.35, 0.4).all()
+    assert forecast.query("fits and bandwidth_scale == 1")["mfu"].between(0.35, 0.4).all()
     subjects = {found.code: found.subjects for found in result.findings}
     assert (subjects["does-not-fit"], subjects["forecast-only"]) == (["ddp"], [])
     assert_the_library_predicts_what_the_notebook_saved(result)

@@ -48,6 +48,7 @@ parameter_options = _Options(
         "values",
         multiple=True,
         metavar="KEY=VALUE",
+        callback=lambda _context, _option, values: list(settings.from_options(values)),
         help="Set a parameter. Write a list as 1,8,32.",
     ),
     click.option(
@@ -97,7 +98,7 @@ job_options = _Options(
 
 def plan_of(
     notebooks: Sequence[Notebook],
-    values: Sequence[str],
+    values: Sequence[Setting],
     files: Sequence[Path],
     preset: str,
     out: Path | None,
@@ -110,7 +111,7 @@ def plan_of(
 ) -> Plan:
     """Check the options, and plan one point per notebook and swept value."""
     given = [setting for file in files for setting in settings.from_file(file)]
-    given += [*settings.from_options(values), *settings.from_options(sweeps, swept=True)]
+    given += [*values, *settings.from_options(sweeps, swept=True)]
     _refuse_stray_options(slurm, kubernetes, [name for name in job if job[name]] + ["wait"] * wait)
     job_site = site.read().overridden(**job)
     shared = ["nodes"] * (slurm or kubernetes) + ["launcher"] * kubernetes

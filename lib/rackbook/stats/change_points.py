@@ -17,6 +17,7 @@ MIN_RUNS = 3  # at each level. A shorter excursion is an outlier.
 _ALPHA = 0.01  # for one series. The caller corrects for the number of series.
 _OUTLIER_SIGMAS = 5
 _MIN_NOISE = 1e-4  # so that a constant series has a variance
+_MAX_RANGE = 1e12  # of the largest value to the scale, so that no square overflows
 _PLAUSIBLE = 2 * math.log(1000)  # a position is plausible if the best is under 1,000 times likelier
 
 Values = NDArray[np.float64]
@@ -43,6 +44,7 @@ def segment(values: Values, tolerance: float) -> Segmentation:
     """Split at least 2 × MIN_RUNS values into levels that differ by more than `tolerance`."""
     is_positive = values.min() > 0
     scale = np.median(np.abs(values[values != 0])) if values.any() else 1
+    scale = max(scale, np.abs(values).max() / _MAX_RANGE)
     scaled = np.log(values) if is_positive else values / scale
     margin = math.log1p(tolerance)
 

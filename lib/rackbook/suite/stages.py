@@ -20,24 +20,41 @@ _MOST_ATTEMPTS = 5
 _HEALTHY = "-healthy"
 # In these stages every rank waits for the slowest, so one fault would hide any other.
 _SYNCHRONOUS = ("collectives", "training")
-# What a check changes in every preset of its stages: it needs one training job, and its traffic.
-_STAGES: dict[str, dict[str, object]] = {
-    "node_health": {},
-    "node_pairs": {},
-    "collectives": {"collectives": ["all_reduce", "all_gather", "reduce_scatter", "alltoall"]},
-    "training": {"parallelism": "fsdp"},
-    PAGE: {},
+_STAGES = ("node_health", "node_pairs", *_SYNCHRONOUS, PAGE)
+
+# A check needs one training job, the collectives of that job, and few repeats.
+_ALWAYS: dict[str, dict[str, object]] = {
+    "collectives": {"collectives": ["all_reduce", "all_gather", "reduce_scatter"], "launches": 1},
+    "training": {"parallelism": "fsdp", "launches": 1},
+}
+_FULL: dict[str, dict[str, object]] = {"collectives": {"iterations": 20, "launches": 2}}
+# For parameters that neither the preset nor the user has set. GPUs need large messages and a real
+# model to show their speed. On CPUs the links may be a thousand times slower.
+_BY_DEVICE: dict[tuple[str, str], dict[str, object]] = {
+    ("collectives", "cuda"): {"max_bytes": 4 << 30},
+    ("collectives", "cpu"): {"max_bytes": 4 << 20, "warmup": 0, "iterations": 3},
+    ("training", "cuda"): {"model": "1B", "sequence_length": 2048, "batch_size": 2},
 }
 
 
 def notebooks() -> list[Notebook]:
     """The stages in order, and last the notebook that gives the verdict."""
-    return [
-        replace(
-            stage, presets={name: it | _STAGES[stage.name] for name, it in stage.presets.items()}
-        )
-        for stage in catalog.select(list(_STAGES))
-    ]
+    stages = []
+    for stage in catalog.select(_STAGES):
+        presets = {name: it | _ALWAYS.get(stage.name, {}) for name, it in stage.presets.items()}
+        presets["full"] = presets["full"] | _FULL.get(stage.name, {})
+        stages.append(replace(stage, presets=presets))
+    return stages
+
+
+def _sized(stage: Point, earlier: Sequence[Result]) -> Point:
+    """Fit a stage to the kind of device that the earlier stages found."""
+    device = next(filter(None, (result.environment.get("device") for result in earlier)), "")
+    values = _BY_DEVICE.get((stage.name, device), {})
+    if "model" in stage.given:  # the batch that suits one model may not fit with another
+        return stage
+    unset = {name: value for name, value in values.items() if name not in stage.given}
+    return replace(stage, parameters=stage.parameters | unset, given=[*stage.given, *unset])
 
 
 def rule_findings(plan: Plan) -> list[Finding]:
@@ -54,7 +71,7 @@ def next_point(plan: Plan, stage: Point) -> Point | None:
     if stage.name == PAGE:
         return None if own else stage
     everything = [result for point in plan.points for result in plan.results(point)]
-    broken = failures.broken(everything)
+    stage, broken = _sized(stage, everything), failures.broken(everything)
     healthy = [result for result in own if _HEALTHY in result.folder.path.name]
     whole = [result for result in own if result not in healthy]
     if not whole:

@@ -21,6 +21,7 @@ from rackbook.nsight.readers.trace import (
     zero_of,
 )
 from rackbook.nsight.wrapper.marks import RANK_VARIABLES, SIZE_VARIABLES
+from rackbook.record.provenance import NODE_VARIABLE
 
 KERNELS, API = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME"
 GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
@@ -75,7 +76,7 @@ def read(path: Path, source: str) -> list[Trace]:
         shared = Trace(
             source=source,
             device="GPU" if used_gpu else "an unknown device",
-            host=db.value("TARGET_INFO_SYSTEM_ENV", "value", "name = 'Hostname'") or None,
+            host=_host(db),
             gpus={index: str(name) for index, name in gpus if name},
             zero_ns=zero_of(
                 int(np.median(starts)) if len(starts) else 0,
@@ -175,6 +176,13 @@ def _diagnostics(db: Database) -> list[str]:
     rows = db.rows("DIAGNOSTIC_EVENT", "text", where="severity IN (2, 3)")
     texts = dict.fromkeys(" ".join(str(text).split()) for (text,) in rows)
     return [text for text in texts if re.match(r"(?!No ).*\b(CUDA|CUPTI|NIC|[Mm]etrics)\b", text)]
+
+
+def _host(db: Database) -> str | None:
+    """The node's name. In a pod, only a variable can tell it."""
+    is_node = f"name LIKE '%ENVIRONMENT_VARIABLE' AND value GLOB '{NODE_VARIABLE}=*'"
+    node = str(db.value("META_DATA_CAPTURE", "value", is_node) or "").partition("=")[2].strip('"')
+    return node or db.value("TARGET_INFO_SYSTEM_ENV", "value", "name = 'Hostname'") or None
 
 
 def _rank_variables(db: Database) -> dict[str, int]:

@@ -1,0 +1,108 @@
+"""`rackbook check` on 4 nodes of a test bed, with real faults and without.
+
+Targets: each fault fails the check and names its node and no other. Healthy runs pass, each in under
+5 minutes. The step time promised after a repair is within 20% of that of the healthy runs.
+Usage, as root, with the bed up: check_testbed.py PATH/slurm-testbed|PATH/k8s-testbed OUT [CASE...]
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import rackbook
+from measuring import RACKBOOK
+
+testbed, out = sys.argv[1], Path(sys.argv[2]).resolve()
+on_slurm = "slurm" in Path(testbed).name
+
+# Each case has faults by node. The first node also runs the notebooks, so its death ends the job.
+CASES = {
+    "healthy": {},
+    "link": {"node3": "capped"},
+    "compute": {"node2": "stopped"},
+    "dies": {"node4": "killed"},
+    "first-dies": {"node1": "killed"},
+    "two": {"node3": "capped", "node2": "stopped"},
+}
+
+
+def admin(*arguments: str) -> None:
+    subprocess.run([testbed, *arguments], check=True, capture_output=True)
+
+
+def command(folder: Path) -> list[str]:
+    check = [*RACKBOOK, "check", "--nodes", "4", "--out", str(folder)]
+    if on_slurm:
+        return [testbed, "run", *check, "--slurm", "--wait"]
+    return [*check, "--kubernetes", "--image", "torch", "-p", f"python={sys.executable}"]
+
+
+def ranks_on(node: str, mark: str) -> list[psutil.Process]:
+    wanted = {"BENCHMARK_MARK": mark, "SLURMD_NODENAME": node}
+    return [
+        process
+        for process in psutil.process_iter(["environ", "cmdline"])
+        if wanted.items() <= (process.info["environ"] or {}).items()
+        and "boot.py" in " ".join(process.info["cmdline"] or [])
+    ]
+
+
+def stop_half_of_the_time(ranks: list[psutil.Process]) -> None:
+    for action in [psutil.Process.suspend, psutil.Process.resume] * 20:
+        for rank in ranks:
+            with suppress(psutil.Error):
+                action(rank)
+        time.sleep(0.01)
+
+
+def run(folder: Path, faults: dict[str, str]) -> int:
+    """Run one check. A node is killed once the collectives have started on it."""
+    node_of, mark = {fault: node for node, fault in faults.items()}, uuid.uuid4().hex
+    if "capped" in node_of:
+        admin("limit", node_of["capped"], "200mbit")
+    doomed, env = node_of.get("killed"), os.environ | {"BENCHMARK_MARK": mark}
+    log = folder.with_suffix(".log").open("w")
+    try:
+        with log, subprocess.Popen(command(folder), env=env, stdout=log, stderr=log) as job:
+            while job.poll() is None:
+                if doomed and (folder / "collectives/logs/rank-3.log").exists():
+                    admin("kill", doomed)
+                    doomed = None
+                stop_half_of_the_time(
+                    ranks_on(node_of["stopped"], mark) if "stopped" in node_of else []
+                )
+        return job.returncode
+    finally:
+        for fault, undo in [("capped", ["limit", "off"]), ("killed", ["revive"])]:
+            if fault in node_of:
+                admin(undo[0], node_of[fault], *undo[1:])
+
+
+out.mkdir(parents=True, exist_ok=True)
+promised, healthy_ms = {}, []
+for number, case in enumerate(sys.argv[3:] or [*list(CASES)[1:], *["healthy"] * 10], 1):
+    start = time.monotonic()
+    status = run(folder := out / f"{number}-{case}", CASES[case])
+    tables = rackbook.load(folder / "check").tables
+    (verdict,) = tables["verdict"].itertuples()
+    faults = ", ".join(f"{it.node}: {it.cause}" for it in tables["faults"].itertuples())
+    print(
+        f"{case}: {verdict.verdict} ({faults}), exit status {status}, in "
+        f"{time.monotonic() - start:.0f} s. Step: {verdict.step_ms:.0f} ms, "
+        f"and {verdict.healthy_step_ms:.0f} ms once repaired.",
+        flush=True,
+    )
+    if CASES[case]:
+        promised[case] = verdict.healthy_step_ms
+    else:
+        healthy_ms.append(verdict.step_ms)
+for case, step_ms in promised.items() if healthy_ms else ():
+    error = step_ms / statistics.median(healthy_ms) - 1
+    print(f"{case}: the promised step differs from the median healthy one by {error:+.0%}")
