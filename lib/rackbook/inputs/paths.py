@@ -49,6 +49,18 @@ def _matches(pattern: Path) -> Iterable[Path]:
             yield from filter(Path.is_file, inside)
 
 
+def as_text(name: str | os.PathLike[str]) -> str:
+    """A file's name for tables and messages. Bytes that are not UTF-8 are written as `\\xe9`."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def as_pattern(name: str) -> str:
+    """A pattern for `find_files` that can be saved, even if the name is not UTF-8."""
+    if as_text(name) == name:
+        return name
+    return re.sub("[\udc80-\udcff]", "[! -~]", glob.escape(name))
+
+
 def natural(name: object) -> list[str]:
     """A sort key that puts node2 before node10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(name))]

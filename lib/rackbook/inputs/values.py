@@ -23,7 +23,7 @@ from typing import (
 )
 
 from rackbook.errors import UsageError
-from rackbook.inputs.paths import find_files
+from rackbook.inputs.paths import as_pattern, find_files
 from rackbook.inputs.units import parse_seconds, parse_share, parse_size
 from rackbook.prose import squash, suggest
 
@@ -174,7 +174,7 @@ def between(low: int, high: int) -> Callable[[Any], int]:
 
 def _existing(value: Any) -> tuple[str, ...]:
     whole = isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.lexists(value))
-    patterns = tuple(map(str, [value] if whole else split(value)))
+    patterns = tuple(as_pattern(str(it)) for it in ([value] if whole else split(value)))
     if not patterns:  # as from a glob that matched nothing; without files, a notebook measures
         raise UsageError("the list of files is empty. Check the path, or set it to None.")
     find_files(patterns)

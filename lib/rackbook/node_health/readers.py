@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rackbook.errors import UsageError
 from rackbook.inputs import files
-from rackbook.inputs.paths import Paths, expand_user, find_files
+from rackbook.inputs.paths import Paths, as_text, expand_user, find_files
 from rackbook.launch import health
 from rackbook.launch.rank.hardware import nvlink_gbit_s
 from rackbook.node_health import nvidia_smi
@@ -134,7 +134,7 @@ def _unpack(path: Path) -> list[dict[str, object]]:
 
 def _name(path: Path) -> str:
     """What a name says besides its content: `node3` for `dmesg_node3.log.1.gz`."""
-    return _AROUND_HOST.sub("", re.sub(r"(?<=log)\.\d+(?=$|\.)", "", path.name))
+    return _AROUND_HOST.sub("", re.sub(r"(?<=log)\.\d+(?=$|\.)", "", as_text(path.name)))
 
 
 def _hosts(kinds: dict[Path, str], given: list[Path]) -> Iterator[tuple[Path, str]]:

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from rackbook.errors import UsageError
+from rackbook.inputs.paths import as_text
 from rackbook.prose import listing
 from rackbook.record.tables import typed
 
@@ -81,7 +82,8 @@ def file_labels(paths: Sequence[Path]) -> list[str]:
     """Label each file with its name. Files with the same name also get their folders."""
     uses = Counter(path.name for path in paths)
     common = os.path.commonpath([path.absolute().parent for path in paths]) if paths else ""
-    return [os.path.relpath(path, common) if uses[path.name] > 1 else path.name for path in paths]
+    names = (os.path.relpath(path, common) if uses[path.name] > 1 else path.name for path in paths)
+    return list(map(as_text, names))
 
 
 def split_into_series(rows: pd.DataFrame) -> pd.DataFrame:

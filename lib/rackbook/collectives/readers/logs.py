@@ -15,7 +15,7 @@ from rackbook.collectives.readers.parser import parse_file
 from rackbook.collectives.readers.sections import Log, Section
 from rackbook.errors import UsageError
 from rackbook.inputs.nccl_conventions import forced_algorithm
-from rackbook.inputs.paths import Paths, find_files, natural
+from rackbook.inputs.paths import Paths, as_text, find_files, natural
 from rackbook.notebook.progress import Progress
 from rackbook.prose import listing
 from rackbook.record.findings import Finding
@@ -55,7 +55,7 @@ def read_runs(paths: Paths) -> pd.DataFrame:
     ]
     rows = [
         {
-            "source": str(run.log.path),
+            "source": as_text(run.log.path),
             "section": run.index if run.log.sections else None,
             "collective": run.collective,
             "hosts": run.hosts,
@@ -85,7 +85,7 @@ def parse_files(paths: Paths) -> list[Log]:
     found, logs = find_files(paths), []
     with Progress("reading logs") as progress:
         for done, path in enumerate(found):
-            progress.update(path.name, done / len(found))
+            progress.update(as_text(path.name), done / len(found))
             logs.append(parse_file(path))
     # If job.out has an unfinished run, a crash in job.err is the same failure.
     unfinished = (log.path for log in logs if any(run.average is None for run in log.sections))
@@ -115,7 +115,7 @@ def _records(run: LoggedRun) -> Iterator[dict[str, Any]]:
     section = run.section
     columns, nic_rates = section.columns or [], run.nic_rates
     setup = {
-        "source": str(run.log.path),
+        "source": as_text(run.log.path),
         "section": run.index,
         "collective": run.collective,
         "ranks": len(section.devices) or None,

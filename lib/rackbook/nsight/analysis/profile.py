@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rackbook.errors import UsageError
-from rackbook.inputs.paths import Paths
+from rackbook.inputs.paths import Paths, as_text
 from rackbook.nsight.analysis import digest, lateness, matching, numbering
 from rackbook.nsight.analysis.activity import CATEGORIES
 from rackbook.nsight.analysis.digest import KINDS, Digest
@@ -150,8 +150,11 @@ class Profile:
                 f"the captures have no rank {listing(missing)}. They have {listing(self.digests)}."
             )
         files: dict[Path, list[int | None]] = {}
+        paths = {as_text(path): path for path in self._paths}
         for (rank, _), own in zip(self._numbers, self._reduced[0], strict=True):
-            files.setdefault(Path(own.about["source"]), []).append(rank if rank in wanted else None)
+            files.setdefault(paths[own.about["source"]], []).append(
+                rank if rank in wanted else None
+            )
         return read_events(files, self.digests, self.is_communication)
 
     @cached_property

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from rackbook.inputs.paths import Paths, find_files
+from rackbook.inputs.paths import Paths, as_text, find_files
 from rackbook.inputs.units import format_size
 from rackbook.notebook.progress import Progress
 from rackbook.nsight.readers import kineto, nsys
@@ -65,12 +65,12 @@ def traces(path: Path) -> list[Trace]:
     if not path.stat().st_size:
         raise UnreadableError("it is empty")
     if is_export(path):
-        return nsys.read(path, str(path))
+        return nsys.read(path, as_text(path))
     if path.suffix in _REPORTS:
         with tempfile.TemporaryDirectory(prefix="rackbook-") as folder:
-            return nsys.read(_export(path, Path(folder, "export.sqlite")), str(path))
+            return nsys.read(_export(path, Path(folder, "export.sqlite")), as_text(path))
     with _parsing:
-        return kineto.read(path, str(path))
+        return kineto.read(path, as_text(path))
 
 
 def _export(report: Path, target: Path) -> Path:
@@ -121,7 +121,7 @@ def each(paths: Sequence[Path], work: Callable[[Path], T]) -> Iterator[tuple[Pat
     with ThreadPoolExecutor(threads) as pool, Progress("reading captures") as progress:
         for done, path in enumerate(paths):
             if time.monotonic() - began > _PROGRESS_AFTER_S:
-                progress.update(path.name, done / len(paths))
+                progress.update(as_text(path.name), done / len(paths))
             for ahead in paths[done + len(running) : done + threads]:
                 running.append(pool.submit(attempt, ahead))
             yield path, running.popleft().result()

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from rackbook.inputs.paths import as_text
+
 PathParts = tuple[str, ...]
 
 DATA = re.compile(r"\.(jsonl?|csv)(\.(gz|bz2|xz))?$", re.I)
@@ -31,7 +33,7 @@ def deployment_path(
 
     The load needs a label, as in `c8`. With `bare`, a number that equals the load is removed too.
     """
-    path = Path(_REPEAT.sub("", str(path.absolute())))
+    path = Path(_REPEAT.sub("", as_text(path.absolute())))
     head, tail = path.parts[1:-3], _STAMP.sub("", DATA.sub("", "/".join(path.parts[1:][-3:])))
     if requests:  # often a multiple of the load; some tools count only those that succeeded
         most = _MOST_SENT * requests

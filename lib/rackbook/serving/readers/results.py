@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from rackbook.errors import UsageError
-from rackbook.inputs.paths import find_files
+from rackbook.inputs.paths import as_text, find_files
 from rackbook.prose import listing
 from rackbook.record import earlier
 from rackbook.record.findings import Finding
@@ -73,7 +73,7 @@ def _saved(folder: Path, turns: list[Path], sweep: Sweep) -> list[pd.DataFrame]:
     parts = [_with_new_goodput(load(turn), sweep) for turn in turns]
     rows = [row | {"launch": row["launch"] + n} for n, part in enumerate(parts) for row in part]
     place = folder.parent.name if folder.name == load(folder).notebook else folder.name
-    return [points.table(rows).assign(place=place, is_joined=False)] if rows else []
+    return [points.table(rows).assign(place=as_text(place), is_joined=False)] if rows else []
 
 
 def _with_new_goodput(run: Result, sweep: Sweep) -> list[dict[str, Any]]:

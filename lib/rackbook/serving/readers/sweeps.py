@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from rackbook.inputs.paths import as_text
 from rackbook.record.findings import Finding
 from rackbook.serving.analysis import points
 from rackbook.serving.analysis.frontier import load_values
@@ -40,7 +41,7 @@ class _Curve:
 
 def deployments(read: dict[Path, list[Point]]) -> list[pd.DataFrame]:
     """Return one table per deployment, with `is_joined`, and a `place` for names that repeat."""
-    order = {str(path): index for index, path in enumerate(read)}
+    order = {as_text(path): index for index, path in enumerate(read)}
     curves = sorted(_curves(read), key=lambda curve: order[curve.points[0]["source"]])
     names = deployment_names.shortest_names([curve.path for curve in curves])
     namesakes = defaultdict(list)
@@ -76,7 +77,7 @@ def _with_paths(read: dict[Path, list[Point]]) -> Iterator[Point]:
             own = (load, point.get("requests")) if len(found) == 1 else ((), None)
             parts = deployment_names.deployment_path(path, *own)
             yield point | {
-                "source": str(path),
+                "source": as_text(path),
                 "launch": deployment_names.repeat(path) or int(point.get("launch", 0)),
                 "path": parts,
                 "bare_path": deployment_names.deployment_path(path, *own, bare=True),
