@@ -1,7 +1,7 @@
 """`rackbook check` on 4 nodes of a test bed, with real faults and without.
 
-Targets: each fault fails the check and names its node and no other. Healthy runs pass, each in under
-5 minutes. The step time promised after a repair is within 20% of that of the healthy runs.
+Targets: each fault fails the check and names its node and no other. Healthy runs pass, each in
+under 5 minutes. The step time promised after a repair is within 20% of the healthy one.
 Usage, as root, with the bed up: check_testbed.py PATH/slurm-testbed|PATH/k8s-testbed OUT [CASE...]
 """
 
@@ -67,7 +67,8 @@ def run(folder: Path, faults: dict[str, str]) -> int:
     node_of, mark = {fault: node for node, fault in faults.items()}, uuid.uuid4().hex
     if "capped" in node_of:
         admin("limit", node_of["capped"], "200mbit")
-    doomed, env = node_of.get("killed"), os.environ | {"BENCHMARK_MARK": mark}
+    doomed, stopped = node_of.get("killed"), node_of.get("stopped")
+    env = os.environ | {"BENCHMARK_MARK": mark}
     log = folder.with_suffix(".log").open("w")
     try:
         with log, subprocess.Popen(command(folder), env=env, stdout=log, stderr=log) as job:
@@ -75,9 +76,7 @@ def run(folder: Path, faults: dict[str, str]) -> int:
                 if doomed and (folder / "collectives/logs/rank-3.log").exists():
                     admin("kill", doomed)
                     doomed = None
-                stop_half_of_the_time(
-                    ranks_on(node_of["stopped"], mark) if "stopped" in node_of else []
-                )
+                stop_half_of_the_time(ranks_on(stopped, mark) if stopped else [])
         return job.returncode
     finally:
         for fault, undo in [("capped", ["limit", "off"]), ("killed", ["revive"])]:

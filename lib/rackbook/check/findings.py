@@ -22,8 +22,7 @@ def step_text(step: Step) -> str:
 
 
 def hours_text(hours: float, costs: Costs) -> str:
-    unit = "GPU-hours" if costs.unit == "GPU" else f"{costs.unit} hours"
-    return f"{format_number(hours)} {unit} per day"
+    return f"{format_number(hours)} {costs.unit}-hours per day"
 
 
 def explain(diagnosis: Diagnosis, costs: Costs) -> list[Finding]:

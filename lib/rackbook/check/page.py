@@ -11,7 +11,7 @@ from rackbook.check.analysis.costs import Cost, Costs
 from rackbook.check.analysis.faults import Diagnosis, Fault
 from rackbook.check.findings import answer, capitalized, hours_text, step_text
 from rackbook.check.readers import Stage
-from rackbook.inputs.units import label
+from rackbook.inputs.units import format_number, label
 from rackbook.prose import count, listing
 from rackbook.record.exclusion import in_terms_of, is_safe_name, write_exclude
 from rackbook.record.folder import write_text
@@ -67,6 +67,7 @@ def _cards(diagnosis: Diagnosis, costs: Costs) -> list[Card]:
             evidence.append(
                 ("other", f"{count(len(more), 'more finding')} in the stages' reports.")
             )
+        evidence += _effect_on_collectives(fault, diagnosis)
         remedy = f"{next(iter(advice), CAUSES[fault.cause].remedy)} {_keep_or_exclude(fault, cost)}"
         stage = fault.symptoms[0].stage
         cards.append(
@@ -79,6 +80,20 @@ def _cards(diagnosis: Diagnosis, costs: Costs) -> list[Card]:
             )
         )
     return cards
+
+
+def _effect_on_collectives(fault: Fault, diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """A slow link's effect, from the runs with and without the bad nodes."""
+    runs = diagnosis.stages.of("collectives")
+    if fault.cause != "network" or not runs or fault.node not in runs[0].hosts - runs[-1].hosts:
+        return []
+    columns = ["collective", "busbw_gb_s"]
+    whole, rest = (it.table("verdicts").reindex(columns=columns) for it in (runs[0], runs[-1]))
+    text = "{} reached {} GB/s on all nodes, and {} GB/s without the bad ones."
+    return [
+        ("collectives", text.format(name, format_number(slow), format_number(fast)))
+        for name, slow, fast in whole.merge(rest, on="collective").head(1).to_numpy()
+    ]
 
 
 def _cost_text(cost: Cost, costs: Costs) -> str:
@@ -102,7 +117,8 @@ def _keep_or_exclude(fault: Fault, cost: Cost) -> str:
     if not (cost.kept and cost.excluded) or math.isnan(gain := cost.gain_of_excluding):
         return f"Until then, {without}."
     basis = "measured" if cost.kept.basis == cost.excluded.basis == "measured" else "forecast"
-    rest = f"the other {count(cost.excluded.nodes, 'node')} reach {gain:.0%} of the throughput"
+    share = f"{gain:.1f} times" if gain >= 1.5 else f"{gain:.0%} of"
+    rest = f"the other {count(cost.excluded.nodes, 'node')} would reach {share} the throughput"
     choice = without if gain > 1 else "keeping it is better than excluding it"
     return f"Until then, {choice}: {rest} that the job has with it ({basis})."
 

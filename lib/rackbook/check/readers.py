@@ -89,7 +89,7 @@ class Stages:
         models -= {""}
         nodes = count(len(self.nodes), "node") if self.nodes else "imported results"
         if any(stage.on_cpu for stage in self.all):
-            return f"{nodes}, CPUs and not GPUs"
+            return f"{nodes} measured on CPUs"
         return f"{nodes} with {listing(sorted(models), 3)}" if models else nodes
 
     @property

@@ -47,8 +47,9 @@ def findings(found: Iterable[Finding]) -> None:
 
 def result(shown: Result, *, briefly: bool = False) -> None:
     """Print a notebook's status, answer, problems and warnings. --verbose adds its notes."""
-    # Under --each-node, a node's verdict comes only from the comparison with the other nodes.
-    outcome = "finished" if shown.outcome == "passed" and "node" in shown.point else shown.outcome
+    # The verdict on a stage of a check, or on a node under --each-node, comes only at the end.
+    is_part = briefly or "node" in shown.point
+    outcome = "finished" if shown.outcome == "passed" and is_part else shown.outcome
     colour = "red" if shown.has_problem else _COLOURS.get(shown.status, "yellow")
     took = f" in {shown.seconds:.0f} s" if shown.status == "passed" and shown.seconds else ""
     device = f" ({name})" if (name := hardware(shown.environment)) else ""

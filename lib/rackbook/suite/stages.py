@@ -3,6 +3,7 @@
 Every decision is taken from the results on disk, so another job can continue a check.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -42,13 +43,20 @@ def notebooks() -> list[Notebook]:
     stages = []
     for stage in catalog.select(_STAGES):
         presets = {name: it | _ALWAYS.get(stage.name, {}) for name, it in stage.presets.items()}
-        presets["full"] = presets["full"] | _FULL.get(stage.name, {})
+        presets["full"] = presets.get("full", {}) | _FULL.get(stage.name, {})
         stages.append(replace(stage, presets=presets))
     return stages
 
 
 def _sized(stage: Point, earlier: Sequence[Result]) -> Point:
-    """Fit a stage to the kind of device that the earlier stages found."""
+    """Fit a stage to the devices that the earlier stages found."""
+    if stage.name == "node_pairs" and (per_node := stage.parameters["link_gbit_s"]):
+        # In a check this is the total of a node, as for the collectives. node_pairs needs a rail's.
+        ranks = max(
+            (result.environment.get("ranks", []) for result in earlier), key=len, default=[]
+        )
+        rails = max(Counter(rank["host"] for rank in ranks).values(), default=1)
+        return replace(stage, parameters=stage.parameters | {"link_gbit_s": per_node / rails})
     device = next(filter(None, (result.environment.get("device") for result in earlier)), "")
     values = _BY_DEVICE.get((stage.name, device), {})
     if "model" in stage.given:  # the batch that suits one model may not fit with another

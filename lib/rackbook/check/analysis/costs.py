@@ -134,7 +134,7 @@ def price(diagnosis: Diagnosis, predict: Predict) -> Costs:
         dict(sorted(costs.items(), key=lambda item: -_or_zero(item[1].lost_hours_per_day))),
         f"the {setup['model']} model ({setup['parameters']:,} parameters) under "
         f"{whole.parallelism}, with {count(setup['tokens_per_rank'], 'token')} per rank and step",
-        "CPU rank" if setup["device"] == "cpu" else "GPU",
+        "rank" if setup["device"] == "cpu" else "GPU",
         per_node,
         int(setup["tokens_per_rank"]),
         steps,

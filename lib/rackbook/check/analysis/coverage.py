@@ -91,8 +91,9 @@ def _of_stage(stage: Stage, stages: Stages, bad: set[str]) -> Iterator[Doubt]:
         is_slow = finding.code.startswith(("slow-", "all-slow")) and not nodes & bad
         is_unconfirmed = is_slow and (finding.level == "warning" or needs_retest(stage, finding))
         is_unsure = finding.code in ("inconclusive", "incomplete", *DOUBTFUL_PROBLEMS)
-        # The CPU processes of one machine compete with each other, so their differences are noise.
-        if (is_unconfirmed or is_unsure) and not (stage.on_cpu and len(stage.hosts) == 1):
+        # Transfers between CPUs are always noisy, and ranks on one machine compete for its cores.
+        is_noise = len(stage.hosts) == 1 or (finding.code == "inconclusive" and not nodes)
+        if (is_unconfirmed or is_unsure) and not (stage.on_cpu and is_noise):
             yield Doubt(name, f"{name}: {finding.text}", nodes)
     if name == "node_health" and stage.is_imported:
         yield Doubt(name, "node_health read saved files, so no speed was measured.")

@@ -131,6 +131,7 @@ def _not_checked(diagnosis: Diagnosis) -> Iterator[tuple[str, str, str]]:
 
 def _warnings(diagnosis: Diagnosis) -> Iterator[tuple[str, str, str]]:
     seen = {it.finding.text for fault in diagnosis.faults for it in fault.symptoms}
+    seen |= {doubt.text.removeprefix(f"{doubt.stage}: ") for doubt in diagnosis.doubts}
     for stage in diagnosis.stages.all:
         for finding in stage.result.findings:
             if finding.level == "warning" and finding.text not in seen:

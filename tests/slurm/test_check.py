@@ -1,0 +1,32 @@
+"""A whole check, in which one link is capped and another node dies."""
+
+import pytest
+
+import rackbook
+from support import options, shown, wait_until
+
+pytestmark = pytest.mark.slurm
+
+
+def test_a_capped_link_and_a_node_that_dies_are_named_and_the_rest_is_measured(tmp_path, cluster):
+    command = shown("README.md", "check --slurm", {"32": "4"})
+    small = options(device="cpu", burn_in=1, collectives="all_reduce", sizes="1M", iterations=3)
+    cluster.admin("limit", "node3", "100mbit")
+    try:
+        job = cluster.login(*command, *small, "-p", "message_bytes=1M", "--out", "o")
+        wait_until((tmp_path / "o/collectives/logs/rank-3.log").exists)
+        cluster.admin("kill", "node4")
+        cluster.assert_nothing_is_left(job.finish(3, timeout=600))
+    finally:
+        cluster.admin("limit", "node3", "off")
+        cluster.admin("revive", "node4")
+    page = rackbook.load(tmp_path / "o/check")
+    faults = page.tables["faults"]
+    assert dict(zip(faults["node"], faults["cause"], strict=True)) == {
+        "node3": "network",
+        "node4": "down",
+    }
+    assert (page.folder.path / "exclude.txt").read_text() == "--exclude=node3,node4\n"
+    steps = page.tables["steps"].set_index("case")
+    assert steps["nodes"].to_dict() == {"now": 3, "repaired": 4, "without the bad nodes": 2}
+    assert steps["step_ms"]["now"] > steps["step_ms"]["repaired"]
