@@ -62,3 +62,9 @@ def test_bad_usage_exits_2(tmp_path, cli, arguments):
     health()
     cli("check", *arguments.split(), "--out", "o").finish(2)
     assert not (tmp_path / "o").exists()
+
+
+def test_the_check_of_a_cluster_is_one_job_that_outlives_a_node(spawn):
+    script = spawn(*shown("check.md", "--dry-run")).finish(0).output.splitlines()
+    assert {"#SBATCH --no-kill", "#SBATCH --nodes=32"} <= set(script)
+    assert script.count("#!/bin/bash") == 1

@@ -1,9 +1,11 @@
-"""A whole check, in which one link is capped and another node dies."""
+"""Checks on Slurm, with a capped link and nodes that die."""
+
+import shlex
 
 import pytest
 
 import rackbook
-from support import options, shown, wait_until
+from support import RACKBOOK, TWO_NODES, options, shown, wait_until, write_benchmark
 
 pytestmark = pytest.mark.slurm
 
@@ -30,3 +32,14 @@ def test_a_capped_link_and_a_node_that_dies_are_named_and_the_rest_is_measured(t
     steps = page.tables["steps"].set_index("case")
     assert steps["nodes"].to_dict() == {"now": 3, "repaired": 4, "without the bad nodes": 2}
     assert steps["step_ms"]["now"] > steps["step_ms"]["repaired"]
+
+
+def test_a_node_that_slurm_has_already_removed_from_the_job_is_lost(tmp_path, cluster):
+    write_benchmark(tmp_path / "own.ipynb")
+    down = "scontrol update NodeName=node2 State=down Reason=test"
+    script = f"{down} && {shlex.join(RACKBOOK)} run own.ipynb --out o"
+    try:
+        cluster.login("salloc", "--no-kill", *TWO_NODES, "sh", "-c", script).finish(1)
+    finally:
+        cluster.ask("scontrol", "update", "NodeName=node2", "State=resume")
+    assert rackbook.load(tmp_path / "o/own").environment["lost"] == ["node2"]

@@ -46,7 +46,7 @@ def test_a_job_across_nodes_ends_in_the_same_folder_as_a_local_run(tmp_path, clu
         "device=cpu",
     ]
     command = cluster.login(
-        *shown("README.md", "--slurm"),
+        *shown("README.md", "full --slurm"),
         *("--nodes", "3", "--gpus-per-node", "2", "--out", out),
         *(word for value in values for word in ("-p", value)),
         *(

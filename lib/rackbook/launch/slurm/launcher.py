@@ -14,7 +14,8 @@ from rackbook.launch.mpirun import mpirun
 from rackbook.launch.processes import Process
 from rackbook.launch.site import Site
 from rackbook.launch.slurm import gpus
-from rackbook.launch.slurm.queue import hostnames, job_id, require
+from rackbook.launch.slurm.queue import hostnames, job_id, removed_from, require
+from rackbook.launch.watch import RankError
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding
 from rackbook.record.provenance import PACKAGE
@@ -162,6 +163,9 @@ class Slurm:
     def start(
         self, command: Sequence[str], per_node: int, env: Mapping[str, str]
     ) -> dict[Process, int | None]:
+        if lost := removed_from(self.env["SLURM_JOB_ID"], self.hosts):
+            text = f"{listing(lost)} failed, and Slurm removed it from the job. See `sinfo -R`."
+            raise RankError(text, lost, lost)
         # We end the step ourselves, once we have heard which rank went first.
         srun = self.srun(per_node, "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", *self._pyxis())
         variables = without_layout(self.env) | dict(env)

@@ -47,6 +47,13 @@ def hostnames(nodes: str) -> list[str]:
     return output_of("scontrol", "show", "hostnames", nodes).split()
 
 
+def removed_from(job: str, hosts: list[str]) -> list[str]:
+    """The hosts that a running job no longer has. With --no-kill, it outlives a node that fails."""
+    lists = output_of("squeue", "--noheader", f"--jobs={job}", "--format=%N").split()
+    held = set(hostnames(",".join(lists))) if lists else set()
+    return [host for host in hosts if held and host not in held]
+
+
 def on(cluster: str | None) -> list[str]:
     """The option that sends a command to the cluster which took a job, at a site with several."""
     return [f"--clusters={cluster}"] if cluster else []
