@@ -47,7 +47,8 @@ class Stage:
         """The nodes that it ran on, or that its imported files name. Empty if they are unknown."""
         columns = [self.table("devices").get("host", ())]
         columns += [self.table("pairs").get(name, ()) for name in ("node_a", "node_b")]
-        return set(failures.hosts_of(self.result)) or {it for column in columns for it in column}
+        known = failures.lost(self.result).union(failures.hosts_of(self.result))
+        return known or {it for column in columns for it in column}
 
     def nodes_in(self, finding: Finding) -> set[str]:
         return {subject for subject in map(str, finding.subjects) if subject in self.hosts}

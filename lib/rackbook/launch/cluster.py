@@ -35,6 +35,7 @@ class Cluster:
         result.environment |= {"launcher": self.launcher.name, "hosts": self.launcher.hosts}
         try:
             result.add(*self.launcher.findings())
+            result.save()  # in case this node dies
             self.nodes = self._probe()
             self._rendezvous, *_ = [(node.pop("address"), node.pop("port")) for node in self.nodes]
             result.environment["nodes"] = self.nodes

@@ -66,18 +66,19 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
     comes_true(is_up_to_date)
     results = [result for point in points for result in plan.results(point)]
     hosts = {result.environment["host"] for result in results if is_open(result)}
+    has_failed = any(result.status == "failed" for result in results)
     cause = None
     if state.name == "PENDING" and _can_never_start(job, state.reason):
         cause = (
             f"Slurm job {job.id} can never start ({state.reason}), so it was cancelled. Compare "
             "its nodes, GPUs and time limit with `sinfo`, and request fewer resources."
         )
-    elif state.name != "RUNNING" and (down := queue.down_among(",".join(hosts), job.cluster)):
+    elif down := _failed_first_nodes(plan, job, state, hosts):
         cause = f"{listing(down)} failed while running Slurm job {job.id}. Check that node."
         for result in (it for it in results if is_open(it) and it.environment["host"] in down):
             result.environment["lost"] = down
             result.save()
-    elif state.name == "PENDING" and any(result.status == "failed" for result in results):
+    elif state.name == "PENDING" and has_failed and not plan.is_check:  # a check goes on
         cause = (
             f"Slurm job {job.id} failed before this notebook ran, and its requeue was cancelled."
         )
@@ -97,6 +98,15 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
             cause + (said and f" The last line of its log: {said}"),
         )
     return state
+
+
+def _failed_first_nodes(plan: Plan, job: BatchJob, state: State, hosts: set[str]) -> list[str]:
+    """Those of the unfinished notebooks' hosts that have failed."""
+    if state.name != "RUNNING":
+        return queue.down_among(",".join(hosts), job.cluster)
+    # A check runs with --no-kill, so Slurm may keep its job although the batch script has died.
+    held = queue.hostnames(state.nodes) if plan.is_check else []
+    return sorted(hosts.difference(held)) if held else []
 
 
 def _can_never_start(job: BatchJob, reason: str) -> bool:
