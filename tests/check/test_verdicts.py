@@ -5,6 +5,7 @@ import shutil
 import pytest
 from pytest import approx
 
+import rackbook
 from check.stages import HOSTS, collectives, health, judge, pairs, problem, training, write
 from rackbook.check import answer, explain, save_files, show_faults, tables_of
 
@@ -117,3 +118,15 @@ def test_the_files_beside_the_page_have_the_exclusion_and_a_command_and_text_sta
     assert all(line.startswith("    ") for line in ticket.splitlines() if "<b>" in line)
     page = show_faults(diagnosis, costs)._repr_html_()
     assert "&lt;b&gt;" in page and "<b>" not in page
+
+
+@pytest.mark.parametrize("hosts", [["n1", "n2"], []], ids=["other nodes", "only a forecast"])
+def test_faults_that_the_training_run_did_not_have_are_forecast(hosts):
+    slowed_ms, repaired_ms = training(gb_s=19, slow={"n4": 0.8}), healthy()
+    health(slow={"n4": 0.8}), pairs(slow={"n3": 0.05}), training(hosts or HOSTS)
+    run = rackbook.load("run/training")
+    run.environment["hosts"] = hosts
+    run.save()
+    verdict = outcome()[0]
+    assert (verdict.step_ms, verdict.step_basis) == (approx(slowed_ms, rel=0.01), "forecast")
+    assert verdict.healthy_step_ms == approx(repaired_ms, rel=0.01)

@@ -23,7 +23,7 @@ from rackbook.run import Run
 
 _MOST_ON_PAGE = 20
 _MOST_SYMPTOMS = 6
-_ADVICE = re.compile(r"(Check|Drain|Fix|Improve|Look|Replace|Reseat|Reset|Test|To run) ")
+_ADVICE = re.compile(r"(Check|Drain|Fix|Improve|Look|Replace|Reseat|Reset|Test|To run|Unless) ")
 _EXCLUDING = re.compile(r", or (run without it|exclude the nodes).*")
 # The parameters that a vendor needs in order to see the same result.
 _REPRODUCING = ("logs", "files", "burn_in", "max_bytes", "link_gbit_s", "model", "parallelism")

@@ -97,7 +97,8 @@ class Stages:
     def description(self) -> str:
         """The cluster, its hardware and the date."""
         names = {stage.result.environment.get("cluster") for stage in self.all} - {None}
-        where = f"cluster {listing(sorted(map(str, names)))}" if names else listing(self.nodes, 3)
+        machine = self.nodes[0] if len(self.nodes) == 1 else ""
+        where = f"cluster {listing(sorted(map(str, names)))}" if names else machine
         return ", ".join(filter(None, [where, self.hardware, self.dates]))
 
     def setting(self, name: str) -> str | None:

@@ -72,6 +72,14 @@ class _Training:
         predicted = self._predict(self._tables, self.parallelism, nodes, bandwidth, compute)
         return Step(nodes, predicted["step_ms"] * self._correction, "forecast")
 
+    def is_slowed_by(self, fault: Fault) -> bool:
+        """Whether this run's step includes the effect of a fault."""
+        if self.stage.hosts:
+            return not fault.node or fault.node in self.stage.hosts
+        # A forecast assumes healthy GPUs. Its logs have a slow link only if their collectives do.
+        stages = {symptom.stage.notebook for symptom in fault.symptoms if symptom.stage}
+        return fault.cause == "network" and "collectives" in stages
+
     def slowdown(self, hosts: set[str]) -> float:
         """How much longer these nodes' slowest rank computes than a typical rank."""
         ranks = self._tables["ranks"]
@@ -95,38 +103,42 @@ def price(diagnosis: Diagnosis, predict: Predict) -> Costs:
     nodes = whole.step.nodes + len(bad - whole.stage.hosts if whole.stage.hosts else ())
     slowing = [fault for fault in faults if (fault.bandwidth_share, fault.compute_share) != (1, 1)]
 
-    def felt_in(training: _Training) -> list[Fault]:
-        hosts = training.stage.hosts
-        return [it for it in slowing if not (it.node and hosts) or it.node in hosts]
+    in_base, in_whole = (list(filter(run.is_slowed_by, slowing)) for run in (base, whole))
 
     # The scales that turn the run `base` into a cluster with no fault.
-    bandwidth = 1 / _worst([fault.bandwidth_share for fault in felt_in(base)])
-    slow_hosts = {fault.node for fault in slowing if fault.node and fault.compute_share != 1}
+    bandwidth = 1 / _worst([fault.bandwidth_share for fault in in_base])
+    slow_hosts = {fault.node for fault in in_whole if fault.node and fault.compute_share != 1}
     compute = base.compute_ms / whole.compute_ms * whole.slowdown(slow_hosts)
-    compute /= _worst([fault.compute_share for fault in slowing if not fault.node])
-    repaired = whole.step
-    if felt_in(whole) or nodes != whole.step.nodes:
-        repaired = base.forecast(nodes, bandwidth, compute)
-    per_node = int(whole.setup["ranks_per_node"])
+    compute /= _worst([fault.compute_share for fault in in_whole if not fault.node])
+
+    def step_with(present: list[Fault], nodes: int) -> Step:
+        """The step with only these faults. It is the measured one, if a run had exactly them."""
+        for run, its_faults in [(whole, in_whole), (base, in_base)]:
+            if (present, nodes) == (its_faults, run.step.nodes):
+                return run.step
+        return base.forecast(
+            nodes,
+            bandwidth * _worst([fault.bandwidth_share for fault in present]),
+            compute * _worst([fault.compute_share for fault in present]),
+        )
+
+    repaired, per_node = step_with([], nodes), int(whole.setup["ranks_per_node"])
+    # The training run may have been on other nodes, or may be only a forecast.
+    unseen = [it for it in slowing if it not in in_whole and it.cause not in _UNUSABLE]
+    added = {it.node for it in unseen if it.node and whole.stage.hosts}
+    now = step_with(in_whole + unseen, whole.step.nodes + len(added))
 
     def cost(fault: Fault) -> Cost:
-        excluded = None
-        if fault.node and nodes > 1:
-            is_measured = base.step.nodes == nodes - 1 and not felt_in(base)
-            excluded = base.step if is_measured else base.forecast(nodes - 1, bandwidth, compute)
-        if fault.cause in _UNUSABLE or (fault.node and fault.bandwidth_share == 0):
+        excluded = step_with([], nodes - 1) if fault.node and nodes > 1 else None
+        if fault.cause in _UNUSABLE:
             return Cost(24 * per_node * (1 if fault.node else nodes), None, excluded)
         if fault not in slowing:
             return Cost()
-        kept = whole.step
-        if slowing != [fault] or nodes != whole.step.nodes:
-            kept = base.forecast(
-                nodes, bandwidth * fault.bandwidth_share, compute * fault.compute_share
-            )
+        kept = step_with([fault], nodes)
         return Cost(_lost_hours(kept, repaired, per_node), kept, excluded)
 
     costs = {fault: cost(fault) for fault in faults}
-    steps = {"now": whole.step} | ({"repaired": repaired} if faults else {})
+    steps = {"now": now} | ({"repaired": repaired} if faults else {})
     if bad and not base.stage.hosts & bad and base is not whole:
         steps["without the bad nodes"] = base.step
     setup = whole.setup
@@ -138,7 +150,7 @@ def price(diagnosis: Diagnosis, predict: Predict) -> Costs:
         per_node,
         int(setup["tokens_per_rank"]),
         steps,
-        _lost_hours(whole.step, repaired, per_node),
+        _lost_hours(now, repaired, per_node),
     )
 
 
