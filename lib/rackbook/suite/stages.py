@@ -23,10 +23,10 @@ _HEALTHY = "-healthy"
 _SYNCHRONOUS = ("collectives", "training")
 _STAGES = ("node_health", "node_pairs", *_SYNCHRONOUS, PAGE)
 
-# A check needs one training job, the collectives of that job, and few repeats.
+# A check needs only the collectives of a training job, and few repeats.
 _ALWAYS: dict[str, dict[str, object]] = {
     "collectives": {"collectives": ["all_reduce", "all_gather", "reduce_scatter"], "launches": 1},
-    "training": {"parallelism": "fsdp", "launches": 1},
+    "training": {"launches": 1},
 }
 _FULL: dict[str, dict[str, object]] = {"collectives": {"iterations": 20, "launches": 2}}
 # For parameters that neither the preset nor the user has set. GPUs need large messages and a real
@@ -35,6 +35,7 @@ _BY_DEVICE: dict[tuple[str, str], dict[str, object]] = {
     ("collectives", "cuda"): {"max_bytes": 4 << 30},
     ("collectives", "cpu"): {"max_bytes": 4 << 20, "warmup": 0, "iterations": 3},
     ("training", "cuda"): {"model": "1B", "sequence_length": 2048, "batch_size": 2},
+    ("training", "cpu"): {"parallelism": "fsdp"},
 }
 
 
@@ -59,7 +60,7 @@ def _sized(stage: Point, earlier: Sequence[Result]) -> Point:
         return replace(stage, parameters=stage.parameters | {"link_gbit_s": per_node / rails})
     device = next(filter(None, (result.environment.get("device") for result in earlier)), "")
     values = _BY_DEVICE.get((stage.name, device), {})
-    if "model" in stage.given:  # the batch that suits one model may not fit with another
+    if "model" in stage.given and "model" in values:  # this batch may not fit with another model
         return stage
     unset = {name: value for name, value in values.items() if name not in stage.given}
     return replace(stage, parameters=stage.parameters | unset, given=[*stage.given, *unset])
