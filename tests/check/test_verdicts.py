@@ -130,3 +130,64 @@ def test_faults_that_the_training_run_did_not_have_are_forecast(hosts):
     verdict = outcome()[0]
     assert (verdict.step_ms, verdict.step_basis) == (approx(slowed_ms, rel=0.01), "forecast")
     assert verdict.healthy_step_ms == approx(repaired_ms, rel=0.01)
+
+
+def add(stage, finding):
+    result = rackbook.load(f"run/{stage}")
+    result.add(finding)
+    result.save()
+
+
+@pytest.mark.parametrize("stage", [pairs, collectives, training])
+def test_a_stage_that_ran_on_single_nodes_has_not_checked_the_cluster(stage):
+    healthy(), stage(["n1"])
+    assert outcome()[0].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("stage", "code", "level", "verdict", "causes"),
+    [
+        ("collectives", "slow-start", "warning", "pass", []),
+        ("node_health", "all-slow", "warning", "pass", []),
+        ("collectives", "below-usual", "warning", "inconclusive", []),
+        ("collectives", "slow-repeats", "warning", "inconclusive", []),
+        ("node_health", "all-slow", "problem", "fail", ["compute"]),
+        ("node_pairs", "all-slow", "problem", "fail", ["network"]),
+        ("collectives", "test-failed", "problem", "fail", ["network"]),
+        ("node_pairs", "failed-pair", "problem", "fail", ["down"]),
+    ],
+)
+def test_findings_about_the_whole_cluster(stage, code, level, verdict, causes):
+    healthy(), add(stage, problem(code, level=level))
+    row, faults, _ = outcome()
+    assert (row.verdict, faults["cause"].tolist()) == (verdict, causes)
+    assert not (faults["lost_gpu_hours_per_day"] > 0).any()
+
+
+def test_a_slow_node_does_not_explain_wrong_values():
+    healthy(), health(slow={"n3": 0.85}), collectives(REST, name="collectives-healthy")
+    add("collectives", problem("wrong-values"))
+    assert sorted(outcome()[1]["cause"]) == ["compute", "wrong"]
+
+
+def test_a_slow_node_that_then_dies_in_training():
+    healthy(), health(slow={"n3": 0.85}), shutil.rmtree("run/training")
+    write("training", HOSTS, [problem("launch-failed", "n3")], "failed", lost=["n3"])
+    training(REST, name="training-retry1")
+    assert outcome()[1][["node", "cause"]].to_numpy().tolist() == [["n3", "down"]]
+
+
+def test_a_missing_gpu_is_not_called_a_dead_node():
+    found = [problem("gpu-missing", "n3"), problem("launch-failed", "n3")]
+    write("node_health", HOSTS, found, "failed"), pairs(REST), collectives(REST), training(REST)
+    verdict, faults, _ = outcome()
+    assert faults[["node", "cause"]].to_numpy().tolist() == [["n3", "gpu"]]
+    assert verdict.lost_gpu_hours_per_day >= 8 * 24
+
+
+def test_a_fault_that_the_pairs_cannot_see_is_priced_from_the_two_training_runs():
+    repaired_ms = healthy()
+    write("node_health", HOSTS, [problem("nvlink-down", "n3")], exclude=["n3"])
+    now_ms, _ = training(gb_s=19), training(REST, name="training-healthy")
+    (hours,) = outcome()[1]["lost_gpu_hours_per_day"]
+    assert hours == approx(32 * 24 * (1 - repaired_ms / now_ms), rel=0.01)

@@ -61,7 +61,7 @@ def answer(diagnosis: Diagnosis, costs: Costs) -> str:
             slower = (
                 f"{ratio:.1f} times as long as" if ratio >= 1.5 else f"{ratio - 1:.0%} longer than"
             )
-            text += f", so a training step takes {slower} it should"
+            text += f", so a training step takes about {slower} it would after repair"
     return f"{diagnosis.verdict.upper()}: {text} ({stages.description})."
 
 

@@ -40,9 +40,10 @@ class Card(NamedTuple):
 @dataclass
 class Cards:
     cards: list[Card]
+    together: str  # what all faults cost, if there are several
 
     def _repr_html_(self) -> str:
-        return render_part("faults", self.cards[:_MOST_ON_PAGE], len(self.cards))
+        return render_part("faults", self.cards[:_MOST_ON_PAGE], len(self.cards), self.together)
 
     def __repr__(self) -> str:
         return "\n".join(f"{card.title}. {card.cost} {card.remedy}" for card in self.cards)
@@ -50,7 +51,27 @@ class Cards:
 
 def show_faults(diagnosis: Diagnosis, costs: Costs) -> Cards | Note:
     """Show each fault with its evidence, its cost and its remedy, the most costly first."""
-    return Cards(_cards(diagnosis, costs)) if costs.faults else Note("No fault was found.")
+    if not costs.faults:
+        return Note("No fault was found.")
+    return Cards(_cards(diagnosis, costs), _together(diagnosis, costs))
+
+
+def _together(diagnosis: Diagnosis, costs: Costs) -> str:
+    if len(costs.faults) < 2 or math.isnan(costs.lost_hours_per_day):
+        return ""
+    total = hours_text(costs.lost_hours_per_day, costs)
+    text = (
+        "Each cost and remedy is for that fault alone. The costs do not add up, because a step "
+        f"waits only for the worst fault. Together they are {total}."
+    )
+    if rest := costs.steps.get("without the bad nodes"):
+        share = _share_text(Cost(kept=costs.steps["now"], excluded=rest).gain_of_excluding)
+        text += f" Without {listing(diagnosis.bad)}, the job reaches {share} today's throughput."
+    return text
+
+
+def _share_text(share: float) -> str:
+    return f"{share:.1f} times" if share >= 1.5 else f"{share:.0%} of"
 
 
 def _cards(diagnosis: Diagnosis, costs: Costs) -> list[Card]:
@@ -84,12 +105,16 @@ def _cards(diagnosis: Diagnosis, costs: Costs) -> list[Card]:
 
 def _effect_on_collectives(fault: Fault, diagnosis: Diagnosis) -> list[tuple[str, str]]:
     """A slow link's effect, from the runs with and without the bad nodes."""
-    runs = diagnosis.stages.of("collectives")
-    if fault.cause != "network" or not runs or fault.node not in runs[0].hosts - runs[-1].hosts:
+    runs = [stage for stage in diagnosis.stages.of("collectives") if fault.node in stage.hosts]
+    if (
+        fault.cause != "network"
+        or not runs
+        or not (healthy := diagnosis.without_bad_nodes(runs[0]))
+    ):
         return []
     columns = ["collective", "busbw_gb_s"]
-    whole, rest = (it.table("verdicts").reindex(columns=columns) for it in (runs[0], runs[-1]))
-    text = "{} reached {} GB/s on all nodes, and {} GB/s without the bad ones."
+    whole, rest = (it.table("verdicts").reindex(columns=columns) for it in (runs[0], healthy))
+    text = "{} reached {} GB/s on all nodes, and {} GB/s on the healthy nodes alone."
     return [
         ("collectives", text.format(name, format_number(slow), format_number(fast)))
         for name, slow, fast in whole.merge(rest, on="collective").head(1).to_numpy()
@@ -103,10 +128,12 @@ def _cost_text(cost: Cost, costs: Costs) -> str:
         return "Not known. No loss of speed could be measured for it."
     lost = hours_text(cost.lost_hours_per_day, costs)
     if not cost.kept:
-        return f"Jobs cannot rely on this hardware, so its {lost} are lost."
+        return f"Jobs cannot rely on this node. That loses {lost} (forecast)."
+    share = cost.lost_hours_per_day / costs.hours_per_day
     return (
-        f"A step takes {step_text(cost.kept)} with this fault, and "
-        f"{step_text(costs.steps['repaired'])} once repaired. That loses {lost} (forecast)."
+        f"With {'only ' * (len(costs.faults) > 1)}this fault a step takes {step_text(cost.kept)}, "
+        f"and once repaired {step_text(costs.steps['repaired'])}. That loses {share:.0%} of the "
+        f"cluster's capacity, or {lost} (forecast)."
     )
 
 
@@ -117,7 +144,7 @@ def _keep_or_exclude(fault: Fault, cost: Cost) -> str:
     if not (cost.kept and cost.excluded) or math.isnan(gain := cost.gain_of_excluding):
         return f"Until then, {without}."
     basis = "measured" if cost.kept.basis == cost.excluded.basis == "measured" else "forecast"
-    share = f"{gain:.1f} times" if gain >= 1.5 else f"{gain:.0%} of"
+    share = _share_text(gain)
     rest = f"the other {count(cost.excluded.nodes, 'node')} would reach {share} the throughput"
     choice = without if gain > 1 else "keeping it is better than excluding it"
     return f"Until then, {choice}: {rest} that the job has with it ({basis})."
@@ -151,8 +178,8 @@ def save_files(diagnosis: Diagnosis, costs: Costs, run: Run) -> Note:
     if launcher == "kubernetes":
         usage = "`exclude.yaml` is a pod template that avoids the bad nodes."
     return Note(
-        f"These files are beside this page. {usage} `ticket.md` has the evidence and the versions "
-        "for a vendor. `tables/verdict.csv` has the verdict for scripts."
+        f"Several files are saved beside this page. {usage} `ticket.md` has the evidence and the "
+        "versions for a vendor. `tables/verdict.csv` has the verdict for scripts."
     )
 
 
@@ -169,6 +196,8 @@ def _ticket(diagnosis: Diagnosis, costs: Costs) -> str:
         parts.append(block(*(f"{stage}: {text}" for stage, text in card.evidence)))
         parts += ["Cost:", block(card.cost), "Remedy:", block(card.remedy)]
         parts += ["To reproduce it:", block(card.command)] if card.command else []
+    if together := _together(diagnosis, costs):
+        parts += ["## All faults together", block(together)]
     if diagnosis.doubts:
         parts += ["## Not settled", block(*(doubt.text for doubt in diagnosis.doubts))]
     environments = [stage.result.environment for stage in diagnosis.stages.all]
@@ -177,7 +206,7 @@ def _ticket(diagnosis: Diagnosis, costs: Costs) -> str:
         settings = environment.get("versions", {}) | environment.get("variables", {})
         for name, version in settings.items():
             versions.setdefault(name, {}).update({version: None} if version else {})
-    parts += ["## Versions and settings"]
+    parts += ["## Versions and settings", "If the stages differ, each value is listed."]
     parts.append(block(*(f"{name}: {listing(known)}" for name, known in versions.items() if known)))
     if rows := node_rows(max(environments, key=lambda it: len(it.get("nodes", [])))):
         parts += [

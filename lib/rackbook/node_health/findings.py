@@ -103,7 +103,7 @@ def _slow_devices(
         if len(causes):
             text += f" Likely cause: {'; '.join(causes['text'])}. {_remedies(causes['check'][:1])}"
         else:
-            text += " Inspection shows no cause. Look for other processes, and check the cooling."
+            text += " The cause is unknown. Look for other processes, and check the cooling."
         # CPU processes of one machine say nothing about which hardware is at fault.
         level: Level = "warning" if on_cpu and len(seen.hosts) == 1 else "problem"
         yield Finding(level, "slow-device", text, _subjects(device))

@@ -24,16 +24,27 @@ def blamed(result: Result) -> set[str]:
     return lost(result) | named.intersection(hosts_of(result))
 
 
+def without_gpus(result: Result) -> set[str]:
+    """The nodes that lack a GPU, unless all of them do."""
+    findings = (finding for finding in result.findings if finding.code == "gpu-missing")
+    hosts = set(hosts_of(result))
+    named = hosts.intersection(subject for finding in findings for subject in finding.subjects)
+    return named if named != hosts else set()
+
+
 def blamed_twice(results: Sequence[Result]) -> set[str]:
     times = Counter(node for result in results for node in blamed(result))
     return {node for node, number in times.items() if number > 1}
 
 
 def broken(results: Sequence[Result]) -> set[str]:
-    """The nodes that were lost, or that failed twice in a notebook which passed without them."""
-    nodes = {node for result in results for node in lost(result)}
+    """The nodes that were lost, lack a GPU, or failed twice in a stage that passed without them."""
+    nodes = {node for result in results for node in lost(result) | without_gpus(result)}
     for passed in (result for result in results if result.status == "passed"):
-        alike = [result for result in results if result.notebook == passed.notebook]
+        run = passed.folder.path.parent
+        alike = [
+            it for it in results if (it.notebook, it.folder.path.parent) == (passed.notebook, run)
+        ]
         if len(hosts := hosts_of(passed)) > 1:  # one node alone does not use the network
             nodes |= blamed_twice(alike).difference(hosts)
     return nodes

@@ -27,7 +27,8 @@ def tally(results: Sequence[Result], waiting: int, across: Sequence[Finding]) ->
     """One sentence, such as "6 results: 1 failed and 5 passed."."""
     counts = Counter(map(_kind, results)) + Counter({"not run": waiting})
     problems = sum(finding.level == "problem" for finding in across)
-    words = {"passed": "finished"} if problems or counts["with problems"] else {}
+    words = {"passed": "without problems"} if counts["with problems"] else {}
+    words |= {"passed": "finished"} if problems else {}
     parts = listing(f"{counts[it]:,} {words.get(it, it)}" for it in _KINDS if counts[it])
     together = f" The run as a whole has {count(problems, 'problem')}." if problems else ""
     return f"{count(counts.total(), 'result')}: {parts}.{together}"

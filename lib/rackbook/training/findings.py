@@ -233,5 +233,5 @@ def answer(tables: Tables, checks: Sequence[Finding] = ()) -> str:
         f"A step of the {setup['model']} model on {count(best['ranks'], unit)} "
         f"{'takes' if setup['measured'] else 'is forecast to take'} {_time(best['step_ms'])} under "
         f"{best['parallelism']} ({rates}), and is limited by {limit}"
-        + (f"; slow compute on {listing(slow, 3)} holds it back." if len(slow) else ".")
+        + (f"; compute is also slow on {listing(slow, 3)}." if len(slow) else ".")
     )

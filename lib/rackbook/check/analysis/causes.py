@@ -28,7 +28,7 @@ CAUSES = {
         "computes wrong values",
         "results are wrong",
         "Do not train on these nodes. Test halves of them until the source is found.",
-        "wrong- results-differ replicas-differ loss- test-failed",
+        "wrong- results-differ replicas-differ loss-",
     ),
     "compute": Cause(
         "computes slowly",
@@ -40,7 +40,7 @@ CAUSES = {
         "has a slow or faulty network link",
         "the network is slow",
         "Check the NICs, cables and switch ports.",
-        "slow- below- all-slow collapse port- nvlink- transport- nccl-",
+        "slow- slower- below- all- collapse test-failed port- nvlink- network- transport- nccl-",
     ),
     "setup": Cause(
         "is set up differently from the other nodes",

@@ -49,6 +49,7 @@ class Costs:
     tokens_per_rank: int = 0
     steps: dict[str, Step] = field(default_factory=dict)
     lost_hours_per_day: float = math.nan
+    hours_per_day: int = 0  # of all ranks
 
 
 class _Training:
@@ -98,7 +99,9 @@ def price(diagnosis: Diagnosis, predict: Predict) -> Costs:
     if not runs:
         return Costs(dict.fromkeys(faults, Cost()))
     whole = _Training(runs[0], predict)
-    healthy = (it for it in runs if it.hosts and not it.hosts & bad and _is_alike(it, whole))
+    # A run on one node shows nothing of the network.
+    healthy = (it for it in runs if len(it.hosts) > 1 and not it.hosts & bad)
+    healthy = (it for it in healthy if it is not whole.stage and _is_alike(it, whole))
     base = next((_Training(it, predict, whole.parallelism) for it in healthy), whole)
     nodes = whole.step.nodes + len(bad - whole.stage.hosts if whole.stage.hosts else ())
     slowing = [fault for fault in faults if (fault.bandwidth_share, fault.compute_share) != (1, 1)]
@@ -130,12 +133,13 @@ def price(diagnosis: Diagnosis, predict: Predict) -> Costs:
 
     def cost(fault: Fault) -> Cost:
         excluded = step_with([], nodes - 1) if fault.node and nodes > 1 else None
-        if fault.cause in _UNUSABLE:
-            return Cost(24 * per_node * (1 if fault.node else nodes), None, excluded)
-        if fault not in slowing:
-            return Cost()
-        kept = step_with([fault], nodes)
-        return Cost(_lost_hours(kept, repaired, per_node), kept, excluded)
+        kept = step_with([fault] if fault in slowing else [], nodes)
+        if fault in in_whole:  # one fault cannot cost more than all of them were measured to
+            kept = kept._replace(step_ms=min(kept.step_ms, whole.step.step_ms))
+        hours = _lost_hours(kept, repaired, per_node)
+        if fault.node and fault.cause in _UNUSABLE:
+            return Cost(max(24 * per_node, _or_zero(hours)), None, excluded)
+        return Cost(hours, kept, excluded) if fault in slowing else Cost()
 
     costs = {fault: cost(fault) for fault in faults}
     steps = {"now": now} | ({"repaired": repaired} if faults else {})
@@ -150,7 +154,13 @@ def price(diagnosis: Diagnosis, predict: Predict) -> Costs:
         per_node,
         int(setup["tokens_per_rank"]),
         steps,
-        _lost_hours(now, repaired, per_node),
+        max(
+            [
+                _lost_hours(now, repaired, per_node),
+                *(it.lost_hours_per_day for it in costs.values()),
+            ]
+        ),
+        24 * per_node * nodes,
     )
 
 

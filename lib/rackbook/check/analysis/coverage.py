@@ -8,12 +8,15 @@ import pandas as pd
 
 from rackbook.check.readers import Stage, Stages
 from rackbook.check.spec import STAGES
+from rackbook.inputs.paths import natural
 from rackbook.prose import listing
 from rackbook.record import failures
 from rackbook.record.findings import Finding
 
 # These problems are with the input, or may be with software, so they do not fail a cluster.
-DOUBTFUL_PROBLEMS = ("launch-failed", "unreadable-run", "separate-copies")
+_DOUBTFUL_PROBLEMS = ("launch-failed", "unreadable-run", "separate-copies")
+_LOW = ("below-link-rate", "below-published", "slower-run")
+_HARMLESS = ("slow-start", "slow-storage")  # neither slows a training step
 
 
 class Doubt(NamedTuple):
@@ -24,9 +27,28 @@ class Doubt(NamedTuple):
     suspects: set[str] = set()  # noqa: RUF012
 
 
-def needs_retest(stage: Stage, finding: Finding) -> bool:
-    """On CPUs any other process can slow a rank, so only node_health can confirm a slow one."""
-    return stage.on_cpu and finding.code == "slow-rank"
+def is_fault(stage: Stage, finding: Finding) -> bool:
+    """Whether a finding proves a fault of the cluster, and not of the measurement."""
+    if finding.level == "warning":  # bandwidth below its expected range fails a cluster too
+        verdicts = stage.table("verdicts").reindex(columns=["verdict"])
+        return finding.code in _LOW and bool(verdicts.isin(["degraded", "broken"]).any(axis=None))
+    # On CPUs any other process can slow a rank, so only node_health can confirm a slow one.
+    needs_retest = stage.on_cpu and finding.code == "slow-rank"
+    is_rule = finding.code.startswith("expectation-")  # only the check's own rules count
+    is_doubtful = finding.code in _DOUBTFUL_PROBLEMS
+    return finding.level == "problem" and not (needs_retest or is_rule or is_doubtful)
+
+
+def _is_doubt(stage: Stage, finding: Finding, bad: set[str]) -> bool:
+    code, nodes = finding.code, stage.nodes_in(finding)
+    # Transfers between CPUs are always noisy, and ranks on one machine compete for its cores.
+    is_noise = stage.on_cpu and (len(stage.hosts) == 1 or (code == "inconclusive" and not nodes))
+    if finding.level == "info" or is_noise or is_fault(stage, finding):
+        return False
+    if code in _HARMLESS or (code, stage.notebook) == ("all-slow", "node_health"):  # host copies
+        return False
+    is_unconfirmed = code.startswith(("slow-", "below-", "all-slow")) and not nodes & bad
+    return is_unconfirmed or code in ("inconclusive", "incomplete", *_DOUBTFUL_PROBLEMS)
 
 
 def node_shares(stages: Stages) -> pd.DataFrame:
@@ -54,20 +76,24 @@ def bandwidth_share(stage: Stage) -> float:
     return math.nan
 
 
-def unchecked_nodes(stages: Stages) -> dict[str, set[str]]:
-    """The nodes that each of the two stages which judge single nodes did not cover."""
-    return {
-        notebook: set(stages.nodes).difference(*(stage.hosts for stage in stages.of(notebook)))
-        for notebook in ("node_health", "node_pairs")
-    }
+def unchecked_nodes(stages: Stages, notebook: str) -> set[str]:
+    """The nodes that no run of a notebook covered."""
+    runs = stages.of(notebook)
+    if notebook != "node_health" and len(stages.nodes) > 1:  # one node alone uses no network
+        runs = [stage for stage in runs if len(stage.hosts) != 1]
+    # Logs of collectives do not list every node, so only their number can be compared.
+    logs = (it.table("verdicts").reindex(columns=["nodes"]) for it in runs if not it.hosts)
+    if any((rows["nodes"] >= len(stages.nodes)).any() for rows in logs):
+        return set()
+    return set(stages.nodes).difference(*(stage.hosts for stage in runs))
 
 
 def doubts(stages: Stages, bad: set[str]) -> Iterator[Doubt]:
     for notebook in STAGES:
+        left_out = sorted(unchecked_nodes(stages, notebook) - bad, key=natural)
         if not any(stage.notebook == notebook for stage in stages.all):
             yield Doubt(notebook, f"{notebook} was not run.")
-    for notebook, nodes in unchecked_nodes(stages).items():
-        if (left_out := [it for it in stages.nodes if it in nodes - bad]) and stages.of(notebook):
+        elif left_out and stages.of(notebook):
             yield Doubt(notebook, f"{notebook} did not cover {listing(left_out)}.")
     for stage in stages.all:
         yield from _of_stage(stage, stages, bad)
@@ -87,20 +113,16 @@ def _of_stage(stage: Stage, stages: Stages, bad: set[str]) -> Iterator[Doubt]:
             yield Doubt(name, text, blamed if len(stage.hosts) > 1 else set())
         return
     for finding in result.findings:
-        nodes = stage.nodes_in(finding)
-        is_slow = finding.code.startswith(("slow-", "all-slow")) and not nodes & bad
-        is_unconfirmed = is_slow and (finding.level == "warning" or needs_retest(stage, finding))
-        is_unsure = finding.code in ("inconclusive", "incomplete", *DOUBTFUL_PROBLEMS)
-        # Transfers between CPUs are always noisy, and ranks on one machine compete for its cores.
-        is_noise = len(stage.hosts) == 1 or (finding.code == "inconclusive" and not nodes)
-        if (is_unconfirmed or is_unsure) and not (stage.on_cpu and is_noise):
-            yield Doubt(name, f"{name}: {finding.text}", nodes)
+        if _is_doubt(stage, finding, bad):
+            yield Doubt(name, f"{name}: {finding.text}", stage.nodes_in(finding))
     if name == "node_health" and stage.is_imported:
         yield Doubt(name, "node_health read saved files, so no speed was measured.")
     if name == "training" and stage.is_imported:
         yield Doubt(name, "training only made a forecast, so no step was measured.")
     if name == "collectives" and not stage.on_cpu and not stage.hosts & bad:
-        verdicts = stage.table("verdicts").reindex(columns=["verdict", "reason"])
+        verdicts = stage.table("verdicts").reindex(columns=["verdict", "reason", "nodes"])
+        sizes = verdicts["nodes"].fillna(0)
+        verdicts = verdicts[sizes == sizes.max()]  # a healthy node says nothing about the network
         if not (verdicts["verdict"] != "cannot tell").any():
             why = listing(verdicts["reason"].unique()) or "the run is from an older rackbook"
             text = f"It is unknown whether the collectives are normal, because {why}."

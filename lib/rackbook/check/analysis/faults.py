@@ -21,7 +21,12 @@ class Symptom(NamedTuple):
 
     @property
     def cause(self) -> str:
-        return cause_of(self.finding.code)
+        of_gpus = self.stage and self.stage.notebook == "node_health"
+        return (
+            "compute"
+            if of_gpus and self.finding.code == "all-slow"
+            else cause_of(self.finding.code)
+        )
 
     @property
     def nodes(self) -> set[str]:
@@ -54,6 +59,12 @@ class Diagnosis:
     @property
     def bad(self) -> list[str]:
         return sorted({fault.node for fault in self.faults if fault.node}, key=natural)
+
+    def without_bad_nodes(self, stage: Stage) -> Stage | None:
+        """The run of the same notebook on just the healthy nodes of this one, if there is one."""
+        rest = stage.hosts.difference(self.bad)
+        runs = self.stages.of(stage.notebook) if rest and rest != stage.hosts else []
+        return next((run for run in runs if run.hosts == rest), None)
 
     @property
     def verdict(self) -> str:
@@ -93,19 +104,10 @@ def diagnose(stages: Stages) -> Diagnosis:
 
 
 def _problems(stage: Stage, broken: set[str]) -> Iterator[Finding]:
-    """A stage's findings that are faults of the cluster, and not of the measurement."""
     result = stage.result
-    if down := sorted(failures.blamed(result) & broken):
+    if down := sorted((failures.blamed(result) & broken) - failures.without_gpus(result)):
         yield Finding("problem", "launch-failed", str(result.error), down)
-    is_degraded = stage.table("verdicts").reindex(columns=["verdict"]).isin(["degraded", "broken"])
-    for finding in result.findings:
-        # Bandwidth below its expected range fails a cluster, even where it is only a warning.
-        is_low = finding.code.startswith(("below-", "slow-")) and is_degraded.any(axis=None)
-        is_fault = finding.level == "problem" or (finding.level == "warning" and is_low)
-        is_doubtful = finding.code in coverage.DOUBTFUL_PROBLEMS
-        is_rule = finding.code.startswith("expectation-")  # only the check's own rules count
-        if is_fault and not (is_doubtful or is_rule or coverage.needs_retest(stage, finding)):
-            yield finding
+    yield from (finding for finding in result.findings if coverage.is_fault(stage, finding))
 
 
 def _names(symptom: Symptom, node: str, bad: set[str]) -> bool:
@@ -131,26 +133,35 @@ def _explaining(
     # Imported logs may not name their nodes.
     present = [fault for fault in faults if fault.node in stage.hosts or not stage.hosts]
     bad = {fault.node for fault in faults}
-    without = [it for it in stages.of(stage.notebook) if it.hosts and not it.hosts & bad]
+    fewest = 2 if symptom.cause == "network" else 1
+    runs = stages.of(stage.notebook)
+    without = [it for it in runs if len(it.hosts) >= fewest and not it.hosts & bad]
     if any(it.stage in without and it.cause == symptom.cause for it in symptoms):
         return []  # the healthy nodes show it too
     alike = [it for it in present if symptom.cause in {own.cause for own in it.symptoms}]
-    return alike or (present if without else [])
+    # Any fault of a node can slow a job. But a slow node does not explain a wrong result.
+    return alike or (present if without and symptom.cause in ("compute", "network") else [])
 
 
 def _measure(fault: Fault, of_node: dict[str, float]) -> None:
     """Find out how much speed a fault leaves."""
     causes = {symptom.cause for symptom in fault.symptoms}
     stages = list({symptom.stage: None for symptom in fault.symptoms if symptom.stage})
-    if "compute" in causes:
-        ranks = [it.table("ranks") for it in stages if it.notebook == "training"]
-        slowdowns = [it.loc[it["host"] == fault.node, "slowdown"].max() for it in ranks]
-        devices = (it.table("devices").get("gemm_ratio") for it in stages if not fault.node)
-        shares = [of_node.get("compute_share", math.nan), *(1 / it for it in slowdowns)]
-        fault.compute_share = _lowest([*shares, *(it.min() for it in devices if it is not None)])
-    if "network" in causes and not (fault.node and fault.cause == "compute"):
-        measured = [coverage.bandwidth_share(stage) for stage in stages if not fault.node]
-        fault.bandwidth_share = _lowest([of_node.get("network_share", math.nan), *measured])
+    if not fault.node:
+        if "compute" in causes:
+            ratios = (it.table("devices").reindex(columns=["gemm_ratio"]) for it in stages)
+            fault.compute_share = _lowest([rows["gemm_ratio"].min() for rows in ratios])
+        if "network" in causes:
+            fault.bandwidth_share = _lowest(list(map(coverage.bandwidth_share, stages)))
+    elif "compute" in causes:
+        ranks = [it.table("ranks").reindex(columns=["host", "slowdown"]) for it in stages]
+        shares = [1 / it.loc[it["host"] == fault.node, "slowdown"].max() for it in ranks]
+        fault.compute_share = _lowest([of_node.get("compute_share", math.nan), *shares])
+    elif fault.cause in ("network", "setup"):
+        # A fault such as a missing NVLink does not show in the pairs, so its effect is unknown.
+        is_in_pairs = any(stage.notebook == "node_pairs" for stage in stages)
+        is_in_pairs &= any(it.finding.code.startswith("slow-") for it in fault.symptoms)
+        fault.bandwidth_share = _lowest([of_node["network_share"]] if is_in_pairs else [])
 
 
 def _lowest(shares: list[float]) -> float:

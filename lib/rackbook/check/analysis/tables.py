@@ -9,9 +9,9 @@ import pandas as pd
 from rackbook.check.analysis import coverage
 from rackbook.check.analysis.costs import Costs
 from rackbook.check.analysis.faults import Diagnosis
-from rackbook.check.readers import Stages
 from rackbook.prose import listing
 
+_OF_SINGLE_NODES = ("node_health", "node_pairs")
 _SUBSYSTEM = ["subsystem", "of", "measured", "expected", "unit", "basis"]
 _DEVICE_SPEEDS = {
     "gemm_tflop_s": ("matrix multiplication", "TFLOP/s"),
@@ -39,7 +39,7 @@ def tables_of(diagnosis: Diagnosis, costs: Costs) -> dict[str, pd.DataFrame]:
         "faults": _faults(costs),
         "nodes": _nodes(diagnosis),
         "steps": steps.assign(tokens_per_s=tokens / steps["step_ms"] * 1e3),
-        "subsystems": pd.DataFrame(_subsystems(diagnosis.stages), columns=_SUBSYSTEM),
+        "subsystems": pd.DataFrame(_subsystems(diagnosis), columns=_SUBSYSTEM),
         "not_checked": pd.DataFrame(_not_checked(diagnosis), columns=["check", "nodes", "reason"]),
         "warnings": pd.DataFrame(_warnings(diagnosis), columns=["stage", "code", "text"]),
     }
@@ -76,36 +76,37 @@ def _nodes(diagnosis: Diagnosis) -> pd.DataFrame:
     for symptom in (it for fault in diagnosis.faults if not fault.node for it in fault.symptoms):
         suspects |= symptom.nodes if len(symptom.nodes) < len(stages.nodes) else set()
     verdicts = dict.fromkeys(stages.nodes, "ok")
-    verdicts |= dict.fromkeys(
-        set().union(*coverage.unchecked_nodes(stages).values()), "not_checked"
-    )
+    for notebook in _OF_SINGLE_NODES:
+        verdicts |= dict.fromkeys(coverage.unchecked_nodes(stages, notebook), "not_checked")
     verdicts |= dict.fromkeys(suspects, "suspect") | dict.fromkeys(diagnosis.bad, "bad")
     table = coverage.node_shares(stages).reset_index()
     table.insert(1, "verdict", table["node"].map(verdicts))
     return table
 
 
-def _subsystems(stages: Stages) -> Iterator[tuple[Any, ...]]:
+def _subsystems(diagnosis: Diagnosis) -> Iterator[tuple[Any, ...]]:
+    stages = diagnosis.stages
     for name, (subsystem, unit) in _DEVICE_SPEEDS.items():
         rows = stages.table("node_health", "devices", [name, f"expected_{name}"]).dropna()
         if len(rows):
             slowest = rows.loc[(rows[name] / rows[f"expected_{name}"]).idxmin()]
-            yield subsystem, "slowest device", *slowest, unit, "healthy devices of its model"
+            yield subsystem, "slowest device", *slowest, unit, "healthy devices of its type"
     pairs = stages.table("node_pairs", "pairs", ["busbw_gb_s", "share"]).dropna()
     if len(pairs := pairs[pairs["share"] > 0]):
         rate, share = pairs.loc[pairs["share"].idxmin()]
         yield "link", "slowest pair", rate, rate / share, "GB/s", "healthy pairs"
-    everything = stages.of("collectives")
     columns = ["collective", "busbw_gb_s", "expected_low_gb_s", "basis", "ranks"]
-    for stage in everything:
+    for stage in stages.of("collectives"):
         # Without a link rate, the healthy nodes are the only reference.
-        rest = everything[-1].table("verdicts") if everything[-1].hosts < stage.hosts else None
-        reference = {} if rest is None else dict(rest[columns[:2]].to_numpy())
+        rest = diagnosis.without_bad_nodes(stage)
+        reference = (
+            dict(rest.table("verdicts").reindex(columns=columns[:2]).to_numpy()) if rest else {}
+        )
         verdicts = stage.table("verdicts").reindex(columns=columns)
         for name, rate, low, basis, ranks in verdicts.to_numpy():
             if pd.isna(low):
                 low = reference.get(name, math.nan)
-                basis = "the healthy nodes" if name in reference else "no reference"
+                basis = "the healthy nodes alone" if name in reference else "no reference"
             yield name, f"{ranks} ranks", rate, low, "GB/s", basis
 
 
@@ -116,7 +117,8 @@ def _not_checked(diagnosis: Diagnosis) -> Iterator[tuple[str, str, str]]:
         return "all" if len(set(nodes)) == len(stages.nodes) else listing(dict.fromkeys(nodes), 4)
 
     yield from dict.fromkeys((it.stage, listing(it.suspects), it.text) for it in diagnosis.doubts)
-    for notebook, nodes in coverage.unchecked_nodes(stages).items():
+    for notebook in filter(stages.of, _OF_SINGLE_NODES):
+        nodes = coverage.unchecked_nodes(stages, notebook)
         if left_out := [node for node in diagnosis.bad if node in nodes]:
             yield notebook, listing(left_out, 4), "The node had already failed."
     rows = stages.table("node_health", "not_checked", ["host", "check", "reason"])
