@@ -1,6 +1,7 @@
 """An 8 MiB all_reduce on four nodes whose links are capped, over the cap.
 
-Target: from 0.7 to 1.0. Usage, as root, with the test bed up: capped_links.py PATH/slurm-testbed
+Target: from 0.7 to 1.0.
+Usage, as root, with the bed up: capped_links.py PATH/slurm-testbed|PATH/k8s-testbed
 """
 
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import tempfile
 
 import rackbook
-from measuring import RACKBOOK
+from measuring import on_four_nodes
 
 testbed = sys.argv[1]
 values = ["collectives=all_reduce", "sizes=8M", "iterations=3", "warmup=0", "device=cpu"]
@@ -23,9 +24,9 @@ try:
     for mbit_s in (200, 50):
         cap(f"{mbit_s}mbit")
         with tempfile.TemporaryDirectory() as out:
-            run = [*RACKBOOK, "run", "collectives", "--slurm", "--nodes", "4", "--wait"]
-            run += ["--out", out, *(word for value in values for word in ("-p", value))]
-            subprocess.run([testbed, "run", *run], check=True, capture_output=True)
+            run = ["run", "collectives", "--out", out]
+            run += [word for value in values for word in ("-p", value)]
+            subprocess.run(on_four_nodes(testbed, *run), check=True, capture_output=True)
             launches = rackbook.load(f"{out}/collectives").tables["launches"]
         shares = sorted(launches["busbw_gb_s"] * 8000 / mbit_s)
         print(f"{mbit_s} Mbit/s, each launch:", ", ".join(f"{share:.3f}" for share in shares))

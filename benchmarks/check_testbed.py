@@ -1,12 +1,12 @@
 """`rackbook check` on 4 nodes of a test bed, with real faults and without.
 
 Targets: each fault fails the check and names its node and no other. Healthy runs pass, each in
-under 5 minutes. The step time promised after a repair is within 20% of the healthy one.
+under 5 minutes. The step time promised after a repair is within 20% of the next healthy one.
 Usage, as root, with the bed up: check_testbed.py PATH/slurm-testbed|PATH/k8s-testbed OUT [CASE...]
+On Kubernetes, use only the cases `link` and `healthy`.
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -17,10 +17,9 @@ from pathlib import Path
 import psutil
 
 import rackbook
-from measuring import RACKBOOK
+from measuring import on_four_nodes
 
 testbed, out = sys.argv[1], Path(sys.argv[2]).resolve()
-on_slurm = "slurm" in Path(testbed).name
 
 # Each case has faults by node. The first node also runs the notebooks, so its death ends the job.
 CASES = {
@@ -35,13 +34,6 @@ CASES = {
 
 def admin(*arguments: str) -> None:
     subprocess.run([testbed, *arguments], check=True, capture_output=True)
-
-
-def command(folder: Path) -> list[str]:
-    check = [*RACKBOOK, "check", "--nodes", "4", "--out", str(folder)]
-    if on_slurm:
-        return [testbed, "run", *check, "--slurm", "--wait"]
-    return [*check, "--kubernetes", "--image", "torch", "-p", f"python={sys.executable}"]
 
 
 def ranks_on(node: str, mark: str) -> list[psutil.Process]:
@@ -69,9 +61,10 @@ def run(folder: Path, faults: dict[str, str]) -> int:
         admin("limit", node_of["capped"], "200mbit")
     doomed, stopped = node_of.get("killed"), node_of.get("stopped")
     env = os.environ | {"BENCHMARK_MARK": mark}
+    command = on_four_nodes(testbed, "check", "--out", str(folder))
     log = folder.with_suffix(".log").open("w")
     try:
-        with log, subprocess.Popen(command(folder), env=env, stdout=log, stderr=log) as job:
+        with log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as job:
             while job.poll() is None:
                 if doomed and (folder / "collectives/logs/rank-3.log").exists():
                     admin("kill", doomed)
@@ -85,8 +78,8 @@ def run(folder: Path, faults: dict[str, str]) -> int:
 
 
 out.mkdir(parents=True, exist_ok=True)
-promised, healthy_ms = {}, []
-for number, case in enumerate(sys.argv[3:] or [*list(CASES)[1:], *["healthy"] * 10], 1):
+promised_ms = None
+for number, case in enumerate(sys.argv[3:] or [*reversed(CASES), *["healthy"] * 9], 1):
     start = time.monotonic()
     status = run(folder := out / f"{number}-{case}", CASES[case])
     tables = rackbook.load(folder / "check").tables
@@ -98,10 +91,7 @@ for number, case in enumerate(sys.argv[3:] or [*list(CASES)[1:], *["healthy"] * 
         f"and {verdict.healthy_step_ms:.0f} ms once repaired.",
         flush=True,
     )
-    if CASES[case]:
-        promised[case] = verdict.healthy_step_ms
-    else:
-        healthy_ms.append(verdict.step_ms)
-for case, step_ms in promised.items() if healthy_ms else ():
-    error = step_ms / statistics.median(healthy_ms) - 1
-    print(f"{case}: the promised step differs from the median healthy one by {error:+.0%}")
+    if promised_ms and not CASES[case]:
+        error = promised_ms / verdict.step_ms - 1
+        print(f"  The step that the run before promised differs from it by {error:+.0%}.")
+    promised_ms = verdict.healthy_step_ms if CASES[case] else None

@@ -32,6 +32,15 @@ def cost(*commands: Sequence[object], cwd: str | None = None) -> Cost:
     return Cost(time.perf_counter() - start, peak)
 
 
+def on_four_nodes(testbed: str, *arguments: str) -> list[str]:
+    """A rackbook command for a test bed. That of Kubernetes needs its kubeconfig to be active."""
+    command = [*RACKBOOK, *arguments, "--nodes", "4"]
+    if "slurm" in Path(testbed).name:
+        return [testbed, "run", *command, "--slurm", "--wait"]
+    # Stand-in nodes pull no image, so their ranks use this Python.
+    return [*command, "--kubernetes", "--image", "torch", "-p", f"python={sys.executable}"]
+
+
 def interleaved(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Each contender once a round, in an order that turns around every time."""
     results: dict[str, list[T]] = {name: [] for name in contenders}

@@ -191,3 +191,15 @@ def test_a_fault_that_the_pairs_cannot_see_is_priced_from_the_two_training_runs(
     now_ms, _ = training(gb_s=19), training(REST, name="training-healthy")
     (hours,) = outcome()[1]["lost_gpu_hours_per_day"]
     assert hours == approx(32 * 24 * (1 - repaired_ms / now_ms), rel=0.01)
+
+
+def test_on_kubernetes_the_exclusion_is_a_node_affinity():
+    healthy(), pairs(slow={"n3": 0.05}), training(gb_s=19)
+    result = rackbook.load("run/node_health")
+    result.environment["launcher"] = "kubernetes"
+    result.save()
+    diagnosis, costs, run = judge()
+    save_files(diagnosis, costs, run)
+    for text in (explain(diagnosis, costs)[0].text, (run.folder / "ticket.md").read_text()):
+        assert "NotIn [n3]" in text and "--exclude" not in text
+    assert '["n3"]' in (run.folder / "exclude.yaml").read_text()

@@ -6,6 +6,7 @@ from rackbook.check.analysis.costs import Cost, Costs, Step
 from rackbook.check.analysis.faults import Diagnosis, Fault
 from rackbook.inputs.units import format_number, format_time
 from rackbook.prose import count, listing
+from rackbook.record.exclusion import in_terms_of
 from rackbook.record.findings import NO_VERDICT, Finding, at_most
 
 _SAME = 1.02  # steps that are this close are reported as equal
@@ -34,16 +35,19 @@ def explain(diagnosis: Diagnosis, costs: Costs) -> list[Finding]:
         )
     # A missed rule is already a finding of this run.
     faults = [fault for fault in costs.faults if fault.cause != "rule"]
-    return at_most([_problem(fault, costs.faults[fault], costs) for fault in faults], 6)
+    launcher = diagnosis.stages.setting("launcher")
+    return at_most([_problem(fault, costs, launcher) for fault in faults], 6)
 
 
-def _problem(fault: Fault, cost: Cost, costs: Costs) -> Finding:
-    text = f"{capitalized(fault.title, fault)}."
+def _problem(fault: Fault, costs: Costs, launcher: str | None) -> Finding:
+    text, cost = f"{capitalized(fault.title, fault)}.", costs.faults[fault]
     if not math.isnan(cost.lost_hours_per_day):
         text += f" That costs about {hours_text(cost.lost_hours_per_day, costs)}."
     if fault.node and (cost.gain_of_excluding > _SAME or (cost.excluded and not cost.kept)):
         text += f" Until it is repaired, run without it: `--exclude={fault.node}`."
-    return Finding("problem", "fault", text, [fault.node] if fault.node else [])
+    return Finding(
+        "problem", "fault", in_terms_of(launcher, text), [fault.node] if fault.node else []
+    )
 
 
 def answer(diagnosis: Diagnosis, costs: Costs) -> str:

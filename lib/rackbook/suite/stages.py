@@ -30,12 +30,12 @@ _ALWAYS: dict[str, dict[str, object]] = {
 }
 _FULL: dict[str, dict[str, object]] = {"collectives": {"iterations": 20, "launches": 2}}
 # For parameters that neither the preset nor the user has set. GPUs need large messages and a real
-# model to show their speed. On CPUs the links may be a thousand times slower.
+# model to show their speed. On CPUs the links may be a thousand times slower, and steps are noisy.
 _BY_DEVICE: dict[tuple[str, str], dict[str, object]] = {
     ("collectives", "cuda"): {"max_bytes": 4 << 30},
     ("collectives", "cpu"): {"max_bytes": 4 << 20, "warmup": 0, "iterations": 3},
     ("training", "cuda"): {"model": "1B", "sequence_length": 2048, "batch_size": 2},
-    ("training", "cpu"): {"parallelism": "fsdp"},
+    ("training", "cpu"): {"parallelism": "fsdp", "iterations": 20},
 }
 
 

@@ -1,0 +1,27 @@
+"""The index and `status` of a run with many results."""
+
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+import rackbook
+from rackbook.record.folder import Folder
+from rackbook.record.result import Result
+
+
+def test_among_1024_results_the_failure_and_the_problem_come_first(tmp_path, cli, page):
+    for number in range(1, 1025):
+        result = Result(Folder(Path(f"o/own-node{number}")), "own", "passed", answer="It is fine.")
+        if number == 1016:
+            result.end("failed", "its rank was killed.")
+        if number == 700:
+            result.add(rackbook.Finding("problem", "slow", "It is slow."))
+        result.save()
+
+    lines = cli("status", "o").finish(1).output.splitlines()
+    assert len(lines) < 12
+    assert "own-node1016" in lines[-2] and "own-node700" in lines[-2]
+    page.goto((tmp_path / "o/index.html").as_uri())
+    expect(page.locator("h1 + .answer")).to_contain_text("1 failed, 1 with problems and 1,022")
+    expect(page.locator("h3")).to_contain_text(["own-node1016", "own-node700"])
+    expect(page.locator("h3").last).to_be_in_viewport()
