@@ -2,7 +2,7 @@
 
 import math
 
-from rackbook.check.analysis.costs import Cost, Costs, Step
+from rackbook.check.analysis.costs import Costs, Step
 from rackbook.check.analysis.faults import Diagnosis, Fault
 from rackbook.inputs.units import format_number, format_time
 from rackbook.prose import count, listing

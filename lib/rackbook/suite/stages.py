@@ -53,10 +53,9 @@ def _sized(stage: Point, earlier: Sequence[Result]) -> Point:
     """Fit a stage to the devices that the earlier stages found."""
     if stage.name == "node_pairs" and (per_node := stage.parameters["link_gbit_s"]):
         # In a check this is the total of a node, as for the collectives. node_pairs needs a rail's.
-        ranks = max(
-            (result.environment.get("ranks", []) for result in earlier), key=len, default=[]
-        )
-        rails = max(Counter(rank["host"] for rank in ranks).values(), default=1)
+        placed = (result.environment.get("ranks", []) for result in earlier)
+        counts = [Counter(rank["host"] for rank in ranks) for ranks in placed]
+        rails = max((number for per_host in counts for number in per_host.values()), default=1)
         return replace(stage, parameters=stage.parameters | {"link_gbit_s": per_node / rails})
     device = next(filter(None, (result.environment.get("device") for result in earlier)), "")
     values = _BY_DEVICE.get((stage.name, device), {})
