@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slurm
 
 
 def test_a_capped_link_and_a_node_that_dies_are_named_and_the_rest_is_measured(tmp_path, cluster):
-    command = shown("README.md", "check --slurm", {"32": "4"})
+    command = shown("README.md", "check --slurm", {"32": 4, "8": 4})
     small = options(device="cpu", burn_in=1, collectives="all_reduce", sizes="1M", iterations=3)
     cluster.admin("limit", "node3", "100mbit")
     try:
@@ -41,5 +41,5 @@ def test_a_node_that_slurm_has_already_removed_from_the_job_is_lost(tmp_path, cl
     try:
         cluster.login("salloc", "--no-kill", *TWO_NODES, "sh", "-c", script).finish(1)
     finally:
-        cluster.ask("scontrol", "update", "NodeName=node2", "State=resume")
+        cluster.admin("revive", "node2")
     assert rackbook.load(tmp_path / "o/own").environment["lost"] == ["node2"]

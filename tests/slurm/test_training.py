@@ -24,7 +24,7 @@ def test_the_slow_node_is_named_and_hsdp_sends_its_shards_across_the_links(tmp_p
     (tmp_path / "fault").mkdir()
     (tmp_path / "fault/sitecustomize.py").write_text(SLOW_COMPUTE)
     env = {"PYTHONPATH": f"{tmp_path / 'fault'}:{os.environ.get('PYTHONPATH', '')}"}
-    command = shown("training.md", "--slurm", {"model=8B": "model=tiny"})
+    command = shown("training.md", "--slurm", {"model=8B": "model=tiny", "8": 4})
     values = options(device="cpu", ranks_per_node=2, parallelism="hsdp", iterations=3)
     cluster.admin("limit", "node1", "200mbit")
     try:

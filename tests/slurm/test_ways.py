@@ -222,7 +222,7 @@ def test_a_sweep_over_nodes_submits_a_job_a_point_and_draws_the_scaling(tmp_path
     found = [rackbook.load(tmp_path / f"o/own-nodes={nodes}").environment for nodes in (1, 2)]
     assert [len(environment["nodes"]) for environment in found] == [1, 2]
     assert found[0]["slurm_job"] != found[1]["slurm_job"]
-    assert 'alt="own against nodes (CPU, not GPU)' in (tmp_path / "o/index.html").read_text()
+    assert 'alt="own by nodes (CPU, not GPU)' in (tmp_path / "o/index.html").read_text()
 
 
 def test_a_rerun_submits_the_same_job_and_its_points_take_turns_in_it(tmp_path, cluster):
