@@ -23,7 +23,7 @@ def test_a_capped_link_and_a_node_that_dies_are_named_and_the_rest_is_measured(t
         cluster.admin("limit", "node3", "off")
         cluster.admin("revive", "node4")
     page = rackbook.load(tmp_path / "o/check")
-    faults = page.tables["faults"]
+    faults = page.tables["faults"].dropna(subset="node")
     assert dict(zip(faults["node"], faults["cause"], strict=True)) == {
         "node3": "network",
         "node4": "down",

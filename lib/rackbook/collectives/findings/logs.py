@@ -59,7 +59,7 @@ def _malformed(label: str, runs: list[LoggedRun]) -> Iterator[Finding]:
             text = f"{label}: the list of ranks has gaps or does not match the bus bandwidth, so "
             text += "the run is not compared with other results. Provide the complete log."
             yield Finding("warning", "partial-log", text, [label])
-        if section.saw_end and not section.readable_rows and not section.mixed:
+        if section.saw_end and not section.has_results and not section.mixed:
             text = f"{label}: no row of {_name(run)} could be read. Provide the unedited log."
             yield Finding("problem", "unreadable-run", text, [label])
         if section.average is not None and section.error and not section.out_of_bounds:

@@ -94,7 +94,7 @@ def group_size(section: Section) -> int | None:
     if not groups or max(section.devices) >= len(groups):  # the list of ranks has gaps
         return None
     size, name = groups.count(groups[0]), named(section)
-    if name in COLLECTIVES and section.readable_rows:
+    if name in COLLECTIVES and section.has_results:
         low, high = _ratio(section)
         fits = low * 0.998 <= bus_factor(name, size) <= high * 1.002 or (size == 1 and low <= 0)
         return size if fits else None  # otherwise the list of ranks is truncated

@@ -65,6 +65,10 @@ class Section:
     def readable_rows(self) -> list[Row]:
         return [row for row in self.rows if self.results(row)]
 
+    @property
+    def has_results(self) -> bool:
+        return any(map(self.results, self.rows))
+
     def has_root(self, row: Row) -> bool:
         if self.columns is None:
             return row.cells[:1] == ["-1"] or len(row.cells) % 4 == 1
