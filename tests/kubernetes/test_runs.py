@@ -155,3 +155,25 @@ def test_the_example_job_leaves_its_captures_on_a_volume(tmp_path, namespace):
         20,
         20,
     ]
+
+
+def test_from_a_cell_the_ranks_get_the_input_that_a_topic_saved_in_every_launch(
+    tmp_path, namespace
+):
+    worker = """
+def worker(rank, path):
+    import numpy
+    rank.record(total=int(numpy.load(path)["values"].sum()))
+"""
+    launch = """
+import numpy, rackbook
+run = rackbook.start("own", launcher="kubernetes", nodes=2, launches=2, device="cpu")
+numpy.savez(run.folder / "input.npz", values=numpy.arange(10_000))
+run.launch(worker, {"path": str(run.folder / "input.npz")})
+run.finish()
+"""
+    write_notebook(tmp_path / "own.ipynb", worker, launch)
+    papermill = namespace.start(sys.executable, "-m", "papermill", "own.ipynb", "out.ipynb")
+    namespace.assert_nothing_is_left(papermill.finish(0))
+    (folder,) = tmp_path.glob("outputs/*/own")
+    assert rackbook.load(folder).tables["samples"]["total"].tolist() == [49_995_000] * 4

@@ -1,5 +1,6 @@
 """The parts of the Kubernetes launcher that need no cluster."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -134,3 +135,9 @@ def test_the_role_grants_exactly_the_rights_that_doctor_checks():
 def test_what_cannot_work_there_is_refused_before_anything_runs(cli, arguments, named):
     assert named in cli("run", *arguments.split(), "--out", "o").finish(2).output
     assert not Path("o").exists()
+
+
+def test_an_input_that_no_config_map_can_hold_is_refused():
+    Path("ids.npz").write_bytes(random.Random(0).randbytes(800_000))
+    with pytest.raises(Error, match="750 kB"):
+        pod_of("", inputs=[Path("ids.npz")])

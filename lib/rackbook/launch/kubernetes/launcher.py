@@ -85,7 +85,8 @@ class Kubernetes:
         ]
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
         patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
-        self._kubectl.run("patch", f"configmap/{name}", f"service/{name}", f"--patch={patch}")
+        owned = (f"{it['kind']}/{it['metadata']['name']}" for it in objects[:-1])
+        self._kubectl.run("patch", *owned, f"--patch={patch}")
         patience = self._site.kubernetes.wait
         return pods.wait_until_started(self._kubectl, name, nodes, hosts, patience, self._say)
 
@@ -100,8 +101,15 @@ class Kubernetes:
     ) -> dict[Process, int | None]:
         in_pod = {str(BOOT): str(manifests.CODE / BOOT.relative_to(PACKAGE))}
         ranks = {"command": [in_pod.get(word, word) for word in command], "env": dict(env)}
+        # A topic saves arrays that are too large for a worker's arguments in the notebook's folder.
+        inputs = sorted(self._folders[0].glob("*.npz"))
         started = self._create(
-            len(self.hosts), self.hosts, folders=self._folders, per_node=per_node, **ranks
+            len(self.hosts),
+            self.hosts,
+            folders=self._folders,
+            inputs=inputs,
+            per_node=per_node,
+            **ranks,
         )
         first = started[0]["metadata"]
         orders = {

@@ -13,17 +13,19 @@ from typing import Any
 
 import yaml
 
-from rackbook.errors import UsageError
+from rackbook.errors import Error, UsageError
 from rackbook.inputs import files
 from rackbook.inputs.paths import expand_user
 from rackbook.launch.kubernetes.kubectl import LABEL, Object
 from rackbook.launch.site import Site
+from rackbook.record.json_values import plain
 from rackbook.record.provenance import NODE_VARIABLE, PACKAGE
 
 CONTAINER = "ranks"
 CODE = Path("/rackbook/code/rackbook")  # where a pod unpacks the package
 
 _DEADLINE_S = 2 * 3600
+_MAX_INPUT_BYTES = 750_000  # a ConfigMap holds 1 MiB, and base64 adds a third
 _KEPT_S = 300  # after a Job has ended, in case nobody is left to delete it
 _START = (
     "import base64, io, sys, zipfile\n"
@@ -43,11 +45,13 @@ def for_launch(
     nodes: int,
     hosts: Sequence[str] = (),
     folders: Sequence[Path] = (),
+    inputs: Sequence[Path] = (),
     **ranks: Any,
 ) -> list[Object]:
-    """The ConfigMap, the Service and the Job. Without `hosts`, the scheduler chooses the nodes.
+    """The ConfigMaps, the Service and the Job. Without `hosts`, the scheduler chooses the nodes.
 
-    The ranks write to `folders`. `ranks` has the `command`, `per_node` and `env` that start them.
+    The ranks write to `folders`, and find the files `inputs` in the first of them. `ranks` has the
+    `command`, `per_node` and `env` that start them.
     """
     name = f"rackbook-{run}-{number}"
     metadata = {"name": name, "labels": {LABEL: run}}
@@ -58,7 +62,12 @@ def for_launch(
     launch |= {"folders": list(map(str, folders)), **ranks}
     data = {"launch.json": json.dumps(launch), "code": _code()}
     service = {"clusterIP": "None", "publishNotReadyAddresses": True}
-    pod = merged(_pod(site, name, run, python, folders), _template(site.kubernetes.pod_template))
+    configs = {"launch": {"metadata": metadata, "data": data}}
+    if inputs:
+        own = metadata | {"name": f"{name}-inputs"}
+        configs["inputs"] = {"metadata": own, "data": {"files": _inputs(inputs)}}
+    pod = _pod(site, name, run, python, folders, configs)
+    pod = merged(pod, _template(site.kubernetes.pod_template))
     job = {
         "completionMode": "Indexed",
         "completions": nodes,
@@ -71,7 +80,7 @@ def for_launch(
     }
     queue = {"kueue.x-k8s.io/queue-name": site.kubernetes.queue} if site.kubernetes.queue else {}
     return [
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data},
+        *({"apiVersion": "v1", "kind": "ConfigMap", **config} for config in configs.values()),
         {
             "apiVersion": "v1",
             "kind": "Service",
@@ -87,12 +96,17 @@ def for_launch(
     ]
 
 
-def _pod(site: Site, name: str, run: str, python: str, folders: Sequence[Path]) -> Object:
+def _pod(
+    site: Site, name: str, run: str, python: str, folders: Sequence[Path], configs: Object
+) -> Object:
     settings = site.kubernetes
     gpus = {settings.gpu_resource: str(gpus_per_node(site))} if gpus_per_node(site) else {}
     # The ranks' folders have the same paths as on the notebook's machine, but start empty.
     volumes: dict[str, Object] = {
-        "/rackbook/launch": {"configMap": {"name": name}},
+        **{
+            f"/rackbook/{key}": {"configMap": {"name": it["metadata"]["name"]}}
+            for key, it in configs.items()
+        },
         str(CODE.parent): {"emptyDir": {}},
         "/dev/shm": {"emptyDir": {"medium": "Memory", "sizeLimit": str(settings.shared_memory)}},
         **{str(folder): {"emptyDir": {}} for folder in folders},
@@ -189,14 +203,29 @@ def _seconds(limit: str | None) -> int:
 @cache
 def _code() -> str:
     """The package as a zip file in base64, without what only the command needs."""
+    names = (path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*")))
+    needed = (
+        it for it in names if it.suffix in (".py", ".c") and it.parts[0] not in ("cli", "suite")
+    )
+    return base64.b64encode(_zipped({name: PACKAGE / name for name in needed})).decode()
+
+
+def _inputs(paths: Sequence[Path]) -> str:
+    if len(archive := _zipped({Path(path.name): path for path in paths})) > _MAX_INPUT_BYTES:
+        raise Error(
+            f"the ranks' input takes {len(archive) // 1000:,} kB when compressed, and on "
+            f"Kubernetes the limit is {_MAX_INPUT_BYTES // 1000} kB. Use a smaller input file."
+        )
+    return base64.b64encode(archive).decode()
+
+
+def _zipped(paths: Mapping[Path, Path]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for path in sorted(PACKAGE.rglob("*")):
-            name = path.relative_to(PACKAGE)
-            if path.suffix in (".py", ".c") and name.parts[0] not in ("cli", "suite"):
-                archive.write(path, name)
-    return base64.b64encode(buffer.getvalue()).decode()
+        for name, path in paths.items():
+            archive.write(path, name)
+    return buffer.getvalue()
 
 
 def as_yaml(objects: Sequence[Mapping[str, Any]]) -> str:
-    return yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False, width=1 << 30)
+    return yaml.safe_dump_all(plain(objects), sort_keys=False, width=1 << 30)

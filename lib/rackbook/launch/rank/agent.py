@@ -1,11 +1,14 @@
 """The first process of a Kubernetes pod. It starts the node's ranks, and relays what they write."""
 
+import base64
+import io
 import json
 import os
 import signal
 import socket
 import sys
 import time
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from rackbook.launch.rank.pod_log import Writer
 from rackbook.launch.rank.protocol import Decoder
 from rackbook.record.provenance import hostname
 
+_INPUTS = Path("/rackbook/inputs/files")
 _HEARTBEAT_S = 2
 _FILES_S = 0.5
 _START_UP_S = 900  # other nodes may still be pulling the image
@@ -24,6 +28,9 @@ def main(path: str) -> None:
     launch = json.loads(Path(path).read_text(encoding="utf-8"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # process 1 would ignore it
     processes.allow_many_sockets()
+    if _INPUTS.exists():
+        archive = io.BytesIO(base64.b64decode(_INPUTS.read_bytes()))
+        zipfile.ZipFile(archive).extractall(launch["folders"][0])
     log = Writer(list(map(Path, launch["folders"])), print)
     if "command" not in launch:  # this Job only finds the nodes, and is deleted once all pods run
         time.sleep(_START_UP_S)

@@ -26,7 +26,9 @@ class Writer:
     def __init__(self, folders: Sequence[Path], write: Callable[[str], object]) -> None:
         self._folders, self._write = folders, write
         self._number = 0
-        self._sent: dict[Path, tuple[int, int]] = {}  # each file's bytes, and its time of change
+        # Each file's bytes, and its time of change. The notebook already has the ranks' inputs.
+        inputs = {path: path.stat() for folder in folders for path in folder.glob("*.npz")}
+        self._sent = {path: (now.st_size, now.st_mtime_ns) for path, now in inputs.items()}
 
     def send(self, **message: Any) -> None:
         """Send a `line` of output, or the `end`. An empty message is a heartbeat."""
