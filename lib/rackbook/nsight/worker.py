@@ -65,6 +65,7 @@ def _under_torch(rank: Rank, path: Path, job: dict[str, Any]) -> None:
     steps = job.pop("steps")
     step = _trainer(rank, **job)
     with profile(record_shapes=True) as profiler:
+        profiler.add_metadata("rackbook_node", rank.host)  # a pod's host name is not its node's
         _finish(rank)  # the profiler takes a different time to start on each rank
         for done in range(steps):
             rank.progress("training", done / steps)

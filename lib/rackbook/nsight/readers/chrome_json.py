@@ -39,6 +39,7 @@ class Document(msgspec.Struct, rename="camel"):
     device_properties: Any = None
     base_time_nanoseconds: Any = None
     host_name: Any = msgspec.field(default=None, name="host_name")
+    rackbook_node: Any = msgspec.field(default=None, name="rackbook_node")
 
 
 def read(path: Path, take: Callable[[list[Event]], None]) -> Document:

@@ -112,7 +112,7 @@ def read(path: Path, source: str) -> list[Trace]:
     latest = max(events.start.max(initial=0) for events in kinds.values())
     trace = Trace(
         source=source,
-        host=str(document.host_name or "") or None,
+        host=str(document.rackbook_node or document.host_name or "") or None,
         gpus={gpu.get("id"): str(gpu.get("name")) for gpu in document.device_properties or ()},
         device="GPU" if on_gpu else CPU,
         zero_ns=zero_of(latest, document.base_time_nanoseconds),
