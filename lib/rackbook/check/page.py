@@ -113,7 +113,7 @@ def _effect_on_collectives(fault: Fault, diagnosis: Diagnosis) -> list[tuple[str
     ):
         return []
     columns = ["collective", "busbw_gb_s"]
-    whole, rest = (it.table("verdicts").reindex(columns=columns) for it in (runs[0], healthy))
+    whole, rest = (it.table("verdicts", columns) for it in (runs[0], healthy))
     text = "{} reached {} GB/s on all nodes, and {} GB/s on the healthy nodes alone."
     return [
         ("collectives", text.format(name, format_number(slow), format_number(fast)))

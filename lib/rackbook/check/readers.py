@@ -1,6 +1,6 @@
 """The results of a check's stages, and the nodes that they cover."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,17 +38,17 @@ class Stage:
     def on_cpu(self) -> bool:
         return self.result.environment.get("device") == "cpu"
 
-    def table(self, name: str) -> pd.DataFrame:
-        """A saved table. It is empty if the run ended before saving it."""
-        return self.result.tables.get(name, pd.DataFrame())
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """A saved table, or these columns of it. What the run did not save is empty."""
+        return self.result.tables.get(name, pd.DataFrame()).reindex(columns=columns)
 
     @cached_property
     def hosts(self) -> set[str]:
         """The nodes that it ran on, or that its imported files name. Empty if they are unknown."""
-        columns = [self.table("devices").get("host", ())]
-        columns += [self.table("pairs").get(name, ()) for name in ("node_a", "node_b")]
-        known = failures.lost(self.result).union(failures.hosts_of(self.result))
-        return known or {it for column in columns for it in column}
+        if known := failures.lost(self.result).union(failures.hosts_of(self.result)):
+            return known
+        tables = self.table("devices", ["host"]), self.table("pairs", ["node_a", "node_b"])
+        return {host for table in tables for host in table.to_numpy().flat}
 
     def nodes_in(self, finding: Finding) -> set[str]:
         return {subject for subject in map(str, finding.subjects) if subject in self.hosts}
@@ -66,10 +66,10 @@ class Stages:
         passed = [stage for stage in self.all if stage.notebook == notebook and stage.has_passed]
         return sorted(passed, key=lambda it: (len(it.hosts), it.result.started), reverse=True)
 
-    def table(self, notebook: str, name: str, columns: Iterable[str]) -> pd.DataFrame:
+    def table(self, notebook: str, name: str, columns: Sequence[str]) -> pd.DataFrame:
         """Some columns of one table, from every run of a notebook that passed."""
-        parts = [stage.table(name).reindex(columns=list(columns)) for stage in self.of(notebook)]
-        return pd.concat(parts or [pd.DataFrame(columns=list(columns))], ignore_index=True)
+        parts = [stage.table(name, columns) for stage in self.of(notebook)]
+        return pd.concat(parts or [pd.DataFrame(columns=columns)], ignore_index=True)
 
     @cached_property
     def nodes(self) -> list[str]:
@@ -82,7 +82,7 @@ class Stages:
 
     @property
     def hardware(self) -> str:
-        """Such as "32 nodes with NVIDIA H100", or "4 nodes, measured on CPUs, not GPUs"."""
+        """Such as "32 nodes with NVIDIA H100", or "4 nodes measured on CPUs"."""
         probed = [it for stage in self.all for it in stage.result.environment.get("nodes", [])]
         models = {gpu["name"] for node in probed for gpu in node["gpus"]}
         models = models or set(self.table("node_health", "devices", ["model"])["model"].dropna())

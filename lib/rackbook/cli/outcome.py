@@ -57,7 +57,7 @@ def show_status(plan: Plan, *, wait: bool, junit: Path | None = None) -> NoRetur
         terminal.line(f"Slurm job {job}: {state}")
     is_active = follow.is_active(plan, states)
     if plan.is_check and plan.jobs and not is_active:
-        commands.conclude_check(plan, lambda _: None)
+        commands.conclude_check(plan)
     results = [result for point in plan.points for result in plan.results(point)]
     is_long = len(results) > outcomes.MOST_IN_FULL
     for result in outcomes.urgent(results) if is_long else results:

@@ -1,19 +1,17 @@
 """The runs whose history is analysed."""
 
-import os
 from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Any
 
 from rackbook.errors import UsageError
 from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
-from rackbook.inputs.values import Share, split
+from rackbook.inputs.values import Share, split_paths
 from rackbook.record.search import find_results
 
 
 def _folders(value: Any) -> tuple[str, ...]:
-    is_one = isinstance(value, str | os.PathLike) and os.path.lexists(value)  # even with a comma
-    folders = tuple(map(str, [value] if is_one else split(value)))
+    folders = split_paths(value)
     find_results(folders)
     return folders
 

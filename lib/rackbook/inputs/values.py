@@ -172,9 +172,14 @@ def between(low: int, high: int) -> Callable[[Any], int]:
     return check
 
 
-def _existing(value: Any) -> tuple[str, ...]:
+def split_paths(value: Any) -> tuple[str, ...]:
+    """Like `split`, but a path that exists stays whole, even with a comma in it."""
     whole = isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.lexists(value))
-    patterns = tuple(as_pattern(str(it)) for it in ([value] if whole else split(value)))
+    return tuple(map(str, [value] if whole else split(value)))
+
+
+def _existing(value: Any) -> tuple[str, ...]:
+    patterns = tuple(map(as_pattern, split_paths(value)))
     if not patterns:  # as from a glob that matched nothing; without files, a notebook measures
         raise UsageError("the list of files is empty. Check the path, or set it to None.")
     find_files(patterns)

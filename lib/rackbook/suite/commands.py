@@ -120,14 +120,14 @@ def continue_check(plan: Plan) -> bool:
     return True
 
 
-def conclude_check(plan: Plan, show: Show) -> None:
+def conclude_check(plan: Plan) -> None:
     """Give the verdict on this machine, if the job ended before its page but had reached nodes."""
     *stages, page = plan.points
     has_begun = any(failures.hosts_of(it) for stage in stages for it in plan.results(stage))
     if has_begun and not (plan.run.notebook(page.name).notebook.exists() or plan.run.is_read_only):
         _lock(plan)
         plan.start_over([page])
-        runner.run_points(plan, [page], show)
+        runner.run_points(plan, [page], lambda _: None)
 
 
 def rebuild(plan: Plan, rules: list[str], show: Show) -> None:

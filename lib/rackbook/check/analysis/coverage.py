@@ -29,9 +29,10 @@ class Doubt(NamedTuple):
 
 def is_fault(stage: Stage, finding: Finding) -> bool:
     """Whether a finding proves a fault of the cluster, and not of the measurement."""
-    if finding.level == "warning":  # bandwidth below its expected range fails a cluster too
-        verdicts = stage.table("verdicts").reindex(columns=["verdict"])
-        return finding.code in _LOW and bool(verdicts.isin(["degraded", "broken"]).any(axis=None))
+    if finding.level == "warning" and finding.code in _LOW:  # low bandwidth fails a cluster too
+        return bool(
+            stage.table("verdicts", ["verdict"]).isin(["degraded", "broken"]).any(axis=None)
+        )
     # On CPUs any other process can slow a rank, so only node_health can confirm a slow one.
     needs_retest = stage.on_cpu and finding.code == "slow-rank"
     is_rule = finding.code.startswith("expectation-")  # only the check's own rules count
@@ -82,7 +83,7 @@ def unchecked_nodes(stages: Stages, notebook: str) -> set[str]:
     if notebook != "node_health" and len(stages.nodes) > 1:  # one node alone uses no network
         runs = [stage for stage in runs if len(stage.hosts) != 1]
     # Logs of collectives do not list every node, so only their number can be compared.
-    logs = (it.table("verdicts").reindex(columns=["nodes"]) for it in runs if not it.hosts)
+    logs = (it.table("verdicts", ["nodes"]) for it in runs if not it.hosts)
     if any((rows["nodes"] >= len(stages.nodes)).any() for rows in logs):
         return set()
     return set(stages.nodes).difference(*(stage.hosts for stage in runs))
@@ -120,7 +121,7 @@ def _of_stage(stage: Stage, stages: Stages, bad: set[str]) -> Iterator[Doubt]:
     if name == "training" and stage.is_imported:
         yield Doubt(name, "training only made a forecast, so no step was measured.")
     if name == "collectives" and not stage.on_cpu and not stage.hosts & bad:
-        verdicts = stage.table("verdicts").reindex(columns=["verdict", "reason", "nodes"])
+        verdicts = stage.table("verdicts", ["verdict", "reason", "nodes"])
         sizes = verdicts["nodes"].fillna(0)
         verdicts = verdicts[sizes == sizes.max()]  # a healthy node says nothing about the network
         if not (verdicts["verdict"] != "cannot tell").any():

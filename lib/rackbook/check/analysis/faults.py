@@ -93,13 +93,12 @@ def diagnose(stages: Stages) -> Diagnosis:
                 fault.symptoms.append(symptom)
         else:
             shared.setdefault(symptom.cause, Fault(symptom.cause, [])).symptoms.append(symptom)
-    missed = [Symptom(None, rule) for rule in stages.rules if rule.level == "problem"]
-    if missed:
-        shared.setdefault("rule", Fault("rule", [])).symptoms.extend(missed)
     faults += shared.values()
-    shares = coverage.node_shares(stages)
+    if missed := [Symptom(None, rule) for rule in stages.rules if rule.level == "problem"]:
+        faults.append(Fault("rule", missed))
+    shares = coverage.node_shares(stages).to_dict("index")
     for fault in faults:
-        _measure(fault, shares.to_dict("index").get(fault.node, {}) if fault.node else {})
+        _measure(fault, shares.get(fault.node, {}))
     return Diagnosis(stages, faults, list(coverage.doubts(stages, bad)))
 
 
@@ -149,12 +148,12 @@ def _measure(fault: Fault, of_node: dict[str, float]) -> None:
     stages = list({symptom.stage: None for symptom in fault.symptoms if symptom.stage})
     if not fault.node:
         if "compute" in causes:
-            ratios = (it.table("devices").reindex(columns=["gemm_ratio"]) for it in stages)
+            ratios = (it.table("devices", ["gemm_ratio"]) for it in stages)
             fault.compute_share = _lowest([rows["gemm_ratio"].min() for rows in ratios])
         if "network" in causes:
             fault.bandwidth_share = _lowest(list(map(coverage.bandwidth_share, stages)))
     elif "compute" in causes:
-        ranks = [it.table("ranks").reindex(columns=["host", "slowdown"]) for it in stages]
+        ranks = [it.table("ranks", ["host", "slowdown"]) for it in stages]
         shares = [1 / it.loc[it["host"] == fault.node, "slowdown"].max() for it in ranks]
         fault.compute_share = _lowest([of_node.get("compute_share", math.nan), *shares])
     elif fault.cause in ("network", "setup"):

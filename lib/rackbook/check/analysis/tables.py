@@ -99,10 +99,8 @@ def _subsystems(diagnosis: Diagnosis) -> Iterator[tuple[Any, ...]]:
     for stage in stages.of("collectives"):
         # Without a link rate, the healthy nodes are the only reference.
         rest = diagnosis.without_bad_nodes(stage)
-        reference = (
-            dict(rest.table("verdicts").reindex(columns=columns[:2]).to_numpy()) if rest else {}
-        )
-        verdicts = stage.table("verdicts").reindex(columns=columns)
+        reference = dict(rest.table("verdicts", columns[:2]).to_numpy()) if rest else {}
+        verdicts = stage.table("verdicts", columns)
         for name, rate, low, basis, ranks in verdicts.to_numpy():
             if pd.isna(low):
                 low = reference.get(name, math.nan)
