@@ -13,8 +13,6 @@ Format = Callable[[Any], str]
 
 _UNITS = {  # the longer suffixes first
     "_tflop_s": "TFLOP/s",
-    "_w": "W",
-    "_c": "°C",
     "_gbit_s": "Gbit/s",
     "_gb_s": "GB/s",
     "_ns": "ns",
