@@ -23,7 +23,7 @@ def squash(name: str) -> str:
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:
-    """Suggest the closest choice, or list all choices if none is close."""
+    """Suggest the closest choice. Without a close match, list all choices."""
     known = {squash(choice): choice for choice in choices}
     if near := get_close_matches(squash(typed), known, n=1):
         return f"Did you mean {known[near[0]]!r}?"

@@ -217,8 +217,8 @@ def answer(seen: Observations, devices: pd.DataFrame) -> str:
         return f"The files show no fault ({scope}), but speed was not measured."
     limit = seen.speeds.query("metric == 'gemm'")["limit"].max()
     return (
-        f"Yes, as far as checked: {tested} on {nodes} computed correctly, and none is more than "
-        f"{limit:.0%} slower than its peers."
+        f"Yes, as far as checked: {tested} on {nodes} computed correctly, and no device is "
+        f"more than {limit:.0%} slower than its peers."
     )
 
 

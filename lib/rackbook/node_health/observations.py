@@ -81,7 +81,8 @@ class Observations:
         for model, peers in self.rounds.drop_duplicates("rank").groupby("model"):
             for host in peers["host"].unique():
                 if "gemm" not in speed.published(str(model)):
-                    yield host, "speed compared with a published value", "none is known"
+                    reason = "rackbook has no published value for this hardware"
+                    yield host, "speed compared with a published value", reason
                 if len(peers) == 1:
                     yield host, "comparison with peers", "no other device is of this model"
 

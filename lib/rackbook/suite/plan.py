@@ -113,7 +113,7 @@ class Plan:
         return {result.folder.path.name: result.status for result in load_all(self.run.notebooks())}
 
     def start_over(self, points: Iterable[Point]) -> None:
-        """Move these points' earlier attempts aside, so that none is taken for the new one."""
+        """Move these points' earlier attempts aside, so they cannot be mistaken for new ones."""
         earlier = [result.folder for point in points for result in self.results(point)]
         if earlier:  # on a full disk, they are better than a new attempt that cannot be written
             self.run.check_space()

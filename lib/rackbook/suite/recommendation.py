@@ -60,7 +60,7 @@ def conclusion(ranking: Ranking) -> Finding:
         text = "a parameter may change the work itself, so no value is recommended. If the values "
         return finding("info", "ranked", f"{text}are alternatives, run this with `--interleave`.")
     if not name and not ranking.contrasts:
-        text = f"no setting could be compared with {baseline}, so none is recommended."
+        text = f"no setting could be compared with {baseline}, so there is no recommendation."
         return finding("warning", "nothing-ranked", text)
     contrast = _confirmed_contrast(ranking)
     if not name:

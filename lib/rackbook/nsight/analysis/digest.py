@@ -70,7 +70,7 @@ class Digest:
 
 
 def _counted(intact: Mask) -> Mask:
-    """The steps that the results use: those that are intact, or all if none is."""
+    """Select the intact steps for the results. If every step lost events, select all steps."""
     return intact | ~intact.any()
 
 
