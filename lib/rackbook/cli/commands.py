@@ -18,7 +18,6 @@ from rackbook.cli.options import (
 from rackbook.cli.outcome import finish, show_status, start
 from rackbook.cli.planning import job_options, parameter_options, plan_of, result_options
 from rackbook.errors import UsageError
-from rackbook.record.result import load_all
 from rackbook.suite import catalog, commands, follow, rules
 from rackbook.suite.plan import Plan
 
@@ -95,7 +94,7 @@ def status(folder: Path, wait: bool, junit: Path | None) -> None:
 def cancel(folder: Path) -> None:
     """Stop a run, keeping what it has measured."""
     follow.cancel(plan := Plan.read(folder))
-    for result in load_all(plan.run.notebooks()):
+    for result in plan.all_results():
         terminal.line(f"{result.folder.path.name}: {result.outcome}")
     terminal.reports(plan)
 

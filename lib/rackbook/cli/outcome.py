@@ -58,7 +58,7 @@ def show_status(plan: Plan, *, wait: bool, junit: Path | None = None) -> NoRetur
     is_active = follow.is_active(plan, states)
     if plan.is_check and plan.jobs and not is_active:
         commands.conclude_check(plan)
-    results = [result for point in plan.points for result in plan.results(point)]
+    results = plan.results(*plan.points)
     is_long = len(results) > outcomes.MOST_IN_FULL
     for result in outcomes.urgent(results) if is_long else results:
         terminal.for_plan(plan)(result)

@@ -17,7 +17,6 @@ from rackbook.cli.options import (
 )
 from rackbook.cli.outcome import finish, start
 from rackbook.record.folder import RunFolder
-from rackbook.record.result import load_all
 from rackbook.suite import catalog, commands, rules
 from rackbook.suite.plan import Plan
 from rackbook.suite.points import points
@@ -96,7 +95,7 @@ def report(folder: Path, expect: tuple[str, ...], junit: Path | None) -> None:
     """
     is_notebook = folder.suffix == ".ipynb" and folder.is_file()
     plan = Plan.read(commands.add_notebook(folder) if is_notebook else folder)
-    notebooks = [result.notebook for result in load_all(plan.run.notebooks())]
+    notebooks = [result.notebook for result in plan.all_results()]
     commands.rebuild(plan, rules.read(expect, notebooks), terminal.result)
     if is_notebook or expect or junit:
         finish(plan, junit)

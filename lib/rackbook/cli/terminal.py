@@ -12,7 +12,7 @@ from rackbook.change.differences import Difference
 from rackbook.inputs.units import label
 from rackbook.prose import listing
 from rackbook.record.findings import Finding
-from rackbook.record.result import Result, load_all
+from rackbook.record.result import Result
 from rackbook.record.secrets import Secrets
 from rackbook.report import outcomes
 from rackbook.report.display import printable
@@ -72,7 +72,7 @@ def for_plan(plan: Plan) -> Callable[[Result], None]:
 
 def tally(plan: Plan, across: Sequence[Finding]) -> None:
     """End a run of several results with their outcomes, and name those that need attention."""
-    if plan.is_check or len(results := load_all(plan.run.notebooks())) < 2:
+    if plan.is_check or len(results := plan.all_results()) < 2:
         return
     waiting = sum(not plan.results(point) for point in plan.points)
     names = listing(result.folder.path.name for result in outcomes.urgent(results))

@@ -15,7 +15,7 @@ from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
 from rackbook.record import failures
 from rackbook.record.folder import RunFolder, comes_true, explained
-from rackbook.record.result import Result, load_all
+from rackbook.record.result import Result
 from rackbook.suite import follow, runner
 from rackbook.suite.closing import close, conclude_open
 from rackbook.suite.plan import BatchJob, Plan
@@ -106,7 +106,7 @@ def resume(plan: Plan, show: Show) -> None:
 
 def continue_check(plan: Plan) -> bool:
     """If a check's job died with its first node, submit the rest of it for the other nodes."""
-    results = [result for stage in plan.points[:-1] for result in plan.results(stage)]
+    results = plan.results(*plan.points[:-1])
     of_job = (it for it in results if it.environment.get("slurm_job") == plan.jobs[-1].id)
     rest = {host for it in results for host in failures.hosts_of(it)} - failures.broken(results)
     if not (rest and any(it.environment["host"] in failures.lost(it) for it in of_job)):
@@ -123,7 +123,7 @@ def continue_check(plan: Plan) -> bool:
 def conclude_check(plan: Plan) -> None:
     """Give the verdict on this machine, if the job ended before its page but had reached nodes."""
     *stages, page = plan.points
-    has_begun = any(failures.hosts_of(it) for stage in stages for it in plan.results(stage))
+    has_begun = any(map(failures.hosts_of, plan.results(*stages)))
     if has_begun and not (plan.run.notebook(page.name).notebook.exists() or plan.run.is_read_only):
         _lock(plan)
         plan.start_over([page])
@@ -135,11 +135,11 @@ def rebuild(plan: Plan, rules: list[str], show: Show) -> None:
     from rackbook.record import tables
     from rackbook.report.page import write_report
 
-    results = load_all(plan.run.notebooks())
+    results = plan.all_results()
     for result in results:  # report a damaged table before anything is written
         tables.check(result.folder)
     if rules:
-        if "running" in plan.statuses().values():
+        if plan.is_running():
             raise UsageError(
                 f"{plan.run.path} has not ended. Check `rackbook status`, and try again."
             )
@@ -182,7 +182,7 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
     plan = _read_when_visible(path)
     job = next(job for job in plan.jobs if job.script == script)
     plan = replace(plan, points=plan.points_of(job))
-    for result in [r for point in plan.points for r in plan.results(point) if runner.is_open(r)]:
+    for result in filter(runner.is_open, plan.results(*plan.points)):
         cause = (
             f"the job was requeued without warning: {result.environment['host']} may have failed."
         )
@@ -196,7 +196,7 @@ def run_job(path: Path, script: str, show: Show) -> Plan:
 def _left_after_requeue(plan: Plan) -> list[Point]:
     """Move the attempts aside that are to be repeated, and return the points to run."""
     if plan.is_check:  # each stage tells from its results what it has left to do
-        for result in (result for point in plan.points for result in plan.results(point)):
+        for result in plan.results(*plan.points):
             if result.status != "passed" and not failures.blamed(result):
                 result.folder.move_aside()
         return plan.points

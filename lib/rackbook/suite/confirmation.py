@@ -6,11 +6,10 @@ from dataclasses import replace
 from rackbook.errors import Error
 from rackbook.notebook.progress import say
 from rackbook.record.result import Result
-from rackbook.stats.variation import GOOD_LAUNCHES
 from rackbook.suite.interleave import take_turns
 from rackbook.suite.interrupts import Interrupts
 from rackbook.suite.plan import Plan
-from rackbook.suite.points import Point
+from rackbook.suite.points import Point, enough_launches
 from rackbook.suite.ranking import Ranking, confirmation_names, rankings
 
 
@@ -20,8 +19,7 @@ def confirm_winners(
     """Interleave each winner with the default, in the sweeps that the points in `ran` belong to."""
     points = {point.name: point for point in plan.points}
     try:
-        results = [result for point in plan.points for result in plan.results(point)]
-        for ranking in rankings(results):
+        for ranking in rankings(plan.results(*plan.points)):
             names = {result.folder.path.name for result in ranking.points.values()}
             if interrupts.cause or names.isdisjoint(point.name for point in ran):
                 continue
@@ -41,11 +39,9 @@ def _pair(ranking: Ranking, points: dict[str, Point]) -> Iterator[Point]:
     if ranking.swept_variables:
         env = winner.parameters["env"]
         kept = {name: value for name, value in env.items() if name not in ranking.swept_variables}
-        default = replace(winner, parameters=winner.parameters | {"env": kept})
+        default = winner.with_values(env=kept)
     else:
         default = points[ranking.points[ranking.baseline].folder.path.name]
-    launches = max(GOOD_LAUNCHES, winner.parameters.get("launches") or 0)
+    launches = enough_launches(winner)
     for name, point in zip(confirmation_names(winner.name), (default, winner), strict=True):
-        parameters = point.parameters | {"launches": launches}
-        given = list(dict.fromkeys([*point.given, "launches"]))
-        yield replace(point, name=name, parameters=parameters, given=given, swept={})
+        yield replace(point.with_values(launches=launches), name=name, swept={})

@@ -11,7 +11,7 @@ from rackbook.errors import Error
 from rackbook.launch.slurm import queue
 from rackbook.notebook.progress import say
 from rackbook.record.provenance import hostname
-from rackbook.record.result import Result, Status, load_all
+from rackbook.record.result import Result, Status
 from rackbook.suite.closing import conclude_open
 from rackbook.suite.plan import Plan
 from rackbook.suite.runner import is_open, is_running_here
@@ -24,7 +24,7 @@ def settle(plan: Plan) -> dict[str, State]:
     """Bring the statuses in the run folder up to date, and return the state of each job."""
     before = _snapshot(plan)
     states = {job.id: settle_job(plan, job) for job in plan.jobs if job.id}
-    for result in load_all(plan.run.notebooks()):
+    for result in plan.all_results():
         if is_open(result) and (cause := _abandoned(result, states)):
             conclude_open(result, "failed", cause)
     if _snapshot(plan) != before:
@@ -33,7 +33,7 @@ def settle(plan: Plan) -> dict[str, State]:
 
 
 def _snapshot(plan: Plan) -> list[tuple[Path, Status, bool]]:
-    return [(it.folder.path, it.status, is_open(it)) for it in load_all(plan.run.notebooks())]
+    return [(it.folder.path, it.status, is_open(it)) for it in plan.all_results()]
 
 
 def _abandoned(result: Result, states: dict[str, State]) -> str | None:
@@ -48,7 +48,7 @@ def _abandoned(result: Result, states: dict[str, State]) -> str | None:
 
 
 def is_active(plan: Plan, states: dict[str, State]) -> bool:
-    return "running" in plan.statuses().values() or not all(s.is_over for s in states.values())
+    return plan.is_running() or not all(s.is_over for s in states.values())
 
 
 def wait(plan: Plan, deadline: float = float("inf"), tell: Callable[[str], None] = say) -> bool:
@@ -88,7 +88,7 @@ def _size(log: Path) -> int:
 def cancel(plan: Plan) -> None:
     """Stop a run, wherever it goes on, and wait for its reports."""
     jobs = [job for job, state in settle(plan).items() if not state.is_over]
-    for result in load_all(plan.run.notebooks()):
+    for result in plan.all_results():
         job = result.environment.get("slurm_job")
         if result.status != "running" or job in jobs:
             continue
@@ -102,7 +102,7 @@ def cancel(plan: Plan) -> None:
             queue.cancel(str(submitted.id), submitted.cluster)
     if not wait(plan, time.monotonic() + _CANCEL_S, tell=lambda _: None):
         raise Error(f"the run has not ended {_CANCEL_S} s after it was cancelled. See squeue.")
-    for result in load_all(plan.run.notebooks()):
+    for result in plan.all_results():
         if "kubernetes" in result.environment:
             from rackbook.launch.kubernetes.launcher import remove_leftovers
 

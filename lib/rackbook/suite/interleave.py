@@ -34,7 +34,7 @@ def take_turns(
         if interrupts.cause or (own and own[-1].status != "passed"):
             continue
         say(f"Running {point.name}, launch {launch + 1} of {point.parameters['launches']}")
-        once = replace(point, parameters=point.parameters | {"launches": 1})
+        once = point.with_values(launches=1)
         own.append(execute(once, merged[point.name].folder.launch(launch), interrupts, index))
         _merge(merged[point.name], own, mark)
     for point in points:

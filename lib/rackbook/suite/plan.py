@@ -13,7 +13,7 @@ from rackbook.errors import UsageError
 from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder, RunFolder, damaged, write_text
 from rackbook.record.json_values import plain
-from rackbook.record.result import FORMAT, Result, Status, load_all, read_record
+from rackbook.record.result import FORMAT, Result, load_all, read_record
 from rackbook.record.secrets import HIDDEN, Secrets
 from rackbook.suite import expectations
 from rackbook.suite.points import Point
@@ -94,13 +94,20 @@ class Plan:
                         "rackbook's own notebooks, write ${NAME} instead of the secret."
                     )
 
-    def results(self, point: Point) -> list[Result]:
-        """A point's result, if it has started, with those of its nodes or its later runs."""
+    def results(self, *points: Point) -> list[Result]:
+        """The results of those points that have started, with those of their nodes and repeats."""
+        return load_all(folder for point in points for folder in self._folders(point))
+
+    def all_results(self) -> list[Result]:
+        """Every result in the run folder, including any that an earlier command left there."""
+        return load_all(self.run.notebooks())
+
+    def _folders(self, point: Point) -> list[Folder]:
         own = self.run.notebook(point.name)
         nodes = self.run.notebooks(f"{point.name}-node=*") if self.each_node else []
         confirmations = self.run.notebooks(f"{point.name}-confirmation-*") if point.swept else []
         repeats = self.run.notebooks(f"{point.name}-*") if self.is_check else []
-        return load_all([own, *nodes, *confirmations, *repeats])
+        return [own, *nodes, *confirmations, *repeats]
 
     @property
     def on_kubernetes(self) -> bool:
@@ -109,16 +116,16 @@ class Plan:
     def points_of(self, job: BatchJob) -> list[Point]:
         return [point for point in self.points if point.name in job.points]
 
-    def statuses(self) -> dict[str, Status]:
-        return {result.folder.path.name: result.status for result in load_all(self.run.notebooks())}
+    def is_running(self) -> bool:
+        return any(result.status == "running" for result in self.all_results())
 
     def start_over(self, points: Iterable[Point]) -> None:
         """Move these points' earlier attempts aside, so they cannot be mistaken for new ones."""
-        earlier = [result.folder for point in points for result in self.results(point)]
+        earlier = self.results(*points)
         if earlier:  # on a full disk, they are better than a new attempt that cannot be written
             self.run.check_space()
-        for folder in earlier:
-            folder.move_aside()
+        for result in earlier:
+            result.folder.move_aside()
 
     def has_ended(self, point: Point) -> bool:
         statuses = {result.status for result in self.results(point)}
@@ -157,8 +164,8 @@ class Plan:
         order = [point.name for point in self.points]
         rules = [] if self.is_check else self.expect  # a check's page reports on its rules
         if self.is_check:  # the verdict, and then each stage with its repeats
-            *stages, page = map(self.results, self.points)
-            order = [result.folder.path.name for own in (page, *stages) for result in own]
+            *stages, page = self.points
+            order = [result.folder.path.name for result in self.results(page, *stages)]
         return write_index(self.run, order, waiting, partial(expectations.across, rules=rules))
 
     def exit_status(self, across: Sequence[Finding] = ()) -> int:

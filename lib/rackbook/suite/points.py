@@ -36,6 +36,10 @@ class Point:
     swept: dict[str, Any] = field(default_factory=dict)
     by_name: bool = True  # asked for by name, so that being skipped is a failure
 
+    def with_values(self, **values: Any) -> "Point":
+        given = list(dict.fromkeys([*self.given, *values]))
+        return replace(self, parameters=self.parameters | values, given=given)
+
 
 def points(
     notebooks: Sequence[Notebook],
@@ -73,9 +77,12 @@ def points(
 def _with_launches(point: Point) -> Point:
     if "launches" in point.given:
         return point
-    launches = max(GOOD_LAUNCHES, point.parameters.get("launches") or 0)
-    parameters = point.parameters | {"launches": launches}
-    return replace(point, parameters=parameters, given=[*point.given, "launches"])
+    return point.with_values(launches=enough_launches(point))
+
+
+def enough_launches(point: Point) -> int:
+    """The number of launches with which to compare a point with another."""
+    return max(GOOD_LAUNCHES, point.parameters.get("launches") or 0)
 
 
 def recheck(notebook: Notebook, point: Point) -> None:

@@ -60,7 +60,7 @@ def replan(earlier: Plan, run: RunFolder) -> Plan:
 def _source(plan: Plan, point: Point) -> str:
     """The notebook as it ran, without what running added to it."""
     alike = (other for other in plan.points if other.notebook == point.notebook)
-    folders = (result.folder for other in alike for result in plan.results(other))
+    folders = (result.folder for result in plan.results(*alike))
     ran = (path for folder in folders for path in (folder.notebook, folder.launch(0).notebook))
     if not (path := next(filter(Path.is_file, (*ran, Path(point.notebook))), None)):
         raise UsageError(f"{plan.run.path} has no notebook for {point.name}. Use `rackbook run`.")
@@ -77,7 +77,7 @@ def _source(plan: Plan, point: Point) -> str:
 
 def drift(earlier: Plan) -> list[Difference]:
     """What has changed since the earlier run, as far as this machine can tell."""
-    results = (result for point in earlier.points for result in earlier.results(point))
+    results = earlier.results(*earlier.points)
     return list(dict.fromkeys(found for result in results for found in _drift(result, earlier)))
 
 

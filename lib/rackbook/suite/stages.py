@@ -56,19 +56,19 @@ def _sized(stage: Point, earlier: Sequence[Result]) -> Point:
         placed = (result.environment.get("ranks", []) for result in earlier)
         counts = [Counter(rank["host"] for rank in ranks) for ranks in placed]
         rails = max((number for per_host in counts for number in per_host.values()), default=1)
-        return replace(stage, parameters=stage.parameters | {"link_gbit_s": per_node / rails})
+        return stage.with_values(link_gbit_s=per_node / rails)
     device = next(filter(None, (result.environment.get("device") for result in earlier)), "")
     values = _BY_DEVICE.get((stage.name, device), {})
     if "model" in stage.given and "model" in values:  # this batch may not fit with another model
         return stage
     unset = {name: value for name, value in values.items() if name not in stage.given}
-    return replace(stage, parameters=stage.parameters | unset, given=[*stage.given, *unset])
+    return stage.with_values(**unset)
 
 
 def rule_findings(plan: Plan) -> list[Finding]:
     """The outcome of each of the site's rules, for the notebook that gives the verdict."""
     *measuring, page = plan.points
-    results = [result for stage in measuring for result in plan.results(stage)]
+    results = plan.results(*measuring)
     results += [it for run in page.parameters.get("runs") or () for it in results_in(run).values()]
     return list(expectations.of_check(results, plan.expect))
 
@@ -78,7 +78,7 @@ def next_point(plan: Plan, stage: Point) -> Point | None:
     own = sorted(plan.results(stage), key=lambda result: result.started)
     if stage.name == PAGE:
         return None if own else stage
-    everything = [result for point in plan.points for result in plan.results(point)]
+    everything = plan.results(*plan.points)
     stage, broken = _sized(stage, everything), failures.broken(everything)
     healthy = [result for result in own if _HEALTHY in result.folder.path.name]
     whole = [result for result in own if result not in healthy]

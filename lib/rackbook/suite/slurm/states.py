@@ -13,8 +13,6 @@ from rackbook.suite.runner import is_open
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
 _ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "GONE"}
-
-
 # Slurm keeps such a job pending for ever.
 _NEVER_STARTS = {
     "PartitionTimeLimit",
@@ -64,7 +62,7 @@ def settle_job(plan: Plan, job: BatchJob) -> State:
         return state.name != "COMPLETED" or all(map(plan.has_ended, points))
 
     comes_true(is_up_to_date)
-    results = [result for point in points for result in plan.results(point)]
+    results = plan.results(*points)
     hosts = {result.environment["host"] for result in results if is_open(result)}
     has_failed = any(result.status == "failed" for result in results)
     cause = None
