@@ -7,14 +7,8 @@ import click
 from rackbook.cli import terminal
 
 PATH = click.Path(path_type=Path)
-
-
 run_folder = click.argument("folder", metavar="RUN", type=PATH)
-
-
 wait_flag = click.option("--wait", is_flag=True, help="Follow the job, and exit with its status.")
-
-
 verbose_flag = click.option(
     "-v",
     "--verbose",
@@ -26,16 +20,15 @@ verbose_flag = click.option(
 out_option = click.option(
     "--out", metavar="DIR", type=PATH, help="The run folder. [outputs/<time>-<id>]"
 )
-
-
 expect_option = click.option(
     "--expect",
     multiple=True,
     metavar="RULE|FILE",
     help="Acceptance rule, such as 'all_reduce plateau >= 400 GB/s'. Exits with 3 if not met.",
 )
-
-
+tolerance_option = click.option(
+    "--tolerance", metavar="SHARE", help="A smaller change counts as no change. [5%]"
+)
 junit_option = click.option(
     "--junit", metavar="FILE", type=PATH, help="Copy junit.xml here when the run ends."
 )

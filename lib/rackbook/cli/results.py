@@ -1,6 +1,7 @@
 """The commands that start from earlier runs: compare, history, rerun and report."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ from rackbook.cli.options import (
     out_option,
     rackbook,
     run_folder,
+    tolerance_option,
     verbose_flag,
     wait_flag,
 )
@@ -23,18 +25,23 @@ from rackbook.suite.points import points
 from rackbook.suite.settings import Setting
 
 
+def _plan_of(notebook: str, options: Mapping[str, object], out: Path | None) -> Plan:
+    """Plan one notebook, with the command's options as its parameters."""
+    settings = [Setting(key, value) for key, value in options.items() if value is not None]
+    return Plan(RunFolder.at(out), points(catalog.select([notebook]), settings, "quick"))
+
+
 @rackbook.command()
 @click.argument("before")
 @click.argument("after")
-@click.option("--tolerance", metavar="SHARE", help="A smaller change counts as no change. [5%]")
+@tolerance_option
 @click.option("--markdown", is_flag=True, help="Print only Markdown, for a pull request.")
 @junit_option
 @verbose_flag
 @out_option
 def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str | None) -> None:
     """Show what changed between two runs. Exits with 3 if there is a regression."""
-    settings = [Setting(key, value) for key, value in values.items() if value is not None]
-    plan = Plan(RunFolder.at(out), points(catalog.select(["compare"]), settings, "quick"))
+    plan = _plan_of("compare", values, out)
     commands.run_here(plan, lambda _: None)
     (result,) = plan.results(plan.points[0])
     if markdown and result.status == "passed":
@@ -47,14 +54,13 @@ def compare(markdown: bool, junit: Path | None, out: Path | None, **values: str 
 @rackbook.command()
 @click.argument("runs", nargs=-1, required=True, metavar="FOLDER...")
 @click.option("--since", metavar="DATE", help="Ignore earlier runs. Write it like 2026-03-31.")
-@click.option("--tolerance", metavar="SHARE", help="A smaller change counts as no change. [5%]")
+@tolerance_option
 @junit_option
 @verbose_flag
 @out_option
 def history(junit: Path | None, out: Path | None, **values: object) -> None:
     """Show when the results of many runs changed. Exits with 3 while a regression lasts."""
-    settings = [Setting(key, value) for key, value in values.items() if value is not None]
-    plan = Plan(RunFolder.at(out), points(catalog.select(["history"]), settings, "quick"))
+    plan = _plan_of("history", values, out)
     commands.run_here(plan, terminal.result)
     finish(plan, junit)
 

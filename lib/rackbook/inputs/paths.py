@@ -9,8 +9,6 @@ from pathlib import Path
 from rackbook.errors import UsageError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
-
 MAX_FILES = 100_000
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from rackbook.errors import UsageError
 from rackbook.inputs.values import convert
+from rackbook.prose import suggest
 
 T = TypeVar("T")
 
@@ -61,3 +62,11 @@ def convert_fields(spec: Any) -> None:
 def build(spec: type[T], parameters: Mapping[str, Any]) -> T:
     """Create a spec from the parameters that match its fields."""
     return spec(**{name: parameters[name] for name in kinds(spec) if name in parameters})
+
+
+def from_settings(spec: type[T], settings: Mapping[str, Any]) -> T:
+    """Create a spec from a table of a settings file, in which every key must name a field."""
+    values = {key.lower().replace("-", "_"): value for key, value in settings.items()}
+    for key in values.keys() - kinds(spec):
+        raise FieldError(key, f"there is no such setting. {suggest(key, kinds(spec))}")
+    return spec(**values)

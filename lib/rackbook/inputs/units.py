@@ -47,6 +47,15 @@ def parse_seconds(value: object) -> float:
     raise UsageError(f"{value!r} is not a duration. Write it like 90, 90s or 5m.")
 
 
+def slurm_seconds(text: str) -> int:
+    """Seconds, from Slurm's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. A word such as UNLIMITED is 0."""
+    numbers = list(map(int, re.findall(r"\d+", text)))
+    units = [86_400, 3600, 60, 1]
+    if "-" not in text:
+        units = units[1:] if len(numbers) == 3 else units[2:]
+    return sum(number * unit for number, unit in zip(numbers, units, strict=False))
+
+
 def parse_gbit_s(value: object) -> float:
     """Gbit/s, from `400`, `400G`, `200 Mbit/s` or `50 GB/s`."""
     match = _RATE.fullmatch(str(value).strip())

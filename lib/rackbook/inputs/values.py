@@ -12,15 +12,7 @@ import re
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import (
-    Annotated,
-    Any,
-    Literal,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-)
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import as_pattern, find_files
@@ -28,17 +20,12 @@ from rackbook.inputs.units import parse_seconds, parse_share, parse_size
 from rackbook.prose import squash, suggest
 
 T = TypeVar("T")
-
-
 _UNIONS = (Union, types.UnionType)
-
-
 _QUOTES = "\"'“”‘’"
-
-
-_TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
-    ["false", "no", "off", "0"], False
-)
+_TRUTH = {
+    **dict.fromkeys(["true", "yes", "on", "1"], True),
+    **dict.fromkeys(["false", "no", "off", "0"], False),
+}
 
 
 class Unquoted(str):
@@ -187,12 +174,6 @@ def _existing(value: Any) -> tuple[str, ...]:
 
 
 Size = Annotated[int, parse_size]
-
-
 Seconds = Annotated[float, parse_seconds]
-
-
 Share = Annotated[float, parse_share]
-
-
 Files = Annotated[tuple[str, ...], _existing]

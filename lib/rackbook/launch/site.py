@@ -12,11 +12,10 @@ from typing import Annotated, Any
 
 from rackbook.errors import UsageError
 from rackbook.inputs import files
-from rackbook.inputs.spec import FieldError, convert_fields, kinds
+from rackbook.inputs.spec import FieldError, convert_fields, from_settings, kinds
 from rackbook.inputs.units import parse_seconds
 from rackbook.launch.job import Nodes, Variables
 from rackbook.launch.kubernetes.settings import Settings, from_table
-from rackbook.prose import suggest
 from rackbook.record.provenance import CHECKOUT
 from rackbook.record.result import read_record
 
@@ -135,16 +134,11 @@ def read() -> Site:
         return Site()
     if path.suffix == ".json":  # a rerun's own run.json
         return Site(**read_record(path).get("site", {}))
+    text = files.read_typed(path)
     try:
-        text = files.read_typed(path)
-        typed = tomllib.loads(text)
+        return from_settings(Site, tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f'{path}: {error}. Write a setting like: partition = "gpu"') from None
-    settings = {key.lower().replace("-", "_"): value for key, value in typed.items()}
-    try:
-        for key in settings.keys() - kinds(Site):
-            raise FieldError(key, f"there is no such setting. {suggest(key, kinds(Site))}")
-        return Site(**settings)
     except FieldError as error:
         key = re.escape(error.field).replace("_", "[-_]")
         match = re.search(rf"^[ \t\[]*{key}\b", text, re.I | re.M)

@@ -10,12 +10,11 @@ from typing import Any
 from rackbook.errors import Error
 from rackbook.launch import processes
 from rackbook.launch.processes import Process
-from rackbook.launch.rank.protocol import Decoder
+from rackbook.launch.rank.protocol import HEARTBEAT_S, START_UP_S, Decoder
 from rackbook.prose import listing
 from rackbook.record.folder import Folder
 
-START_UP_S = 900  # pulling an image, and hundreds of ranks importing torch from a shared disk
-_SILENT_S = 6  # three heartbeats
+_SILENT_S = 3 * HEARTBEAT_S
 _SETTLE_S = 0.5  # one failure causes others, and their reports arrive in any order
 _EXIT_S = 15
 

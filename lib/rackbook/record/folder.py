@@ -25,6 +25,11 @@ def safe_name(text: str) -> str:
     return re.sub(r"[^\w=+.-]+", "_", text, flags=re.ASCII).strip(".")[:120] or "notebook"
 
 
+def named_folder(path: Path) -> Path:
+    """The folder that a user means by its path, or by that of its page or its result."""
+    return path.parent if path.name in ("result.json", "report.html", "index.html") else path
+
+
 class RunFolder:
     """The results of one command: an index, and a folder for each notebook or sweep point."""
 

@@ -15,7 +15,7 @@ from rackbook.inputs.units import label
 from rackbook.prose import count, listing
 from rackbook.record.exclusion import in_terms_of
 from rackbook.record.findings import NO_VERDICT, Finding, Level
-from rackbook.record.folder import Folder, RunFolder, damaged, write_text
+from rackbook.record.folder import Folder, RunFolder, damaged, named_folder, write_text
 from rackbook.record.json_values import plain
 from rackbook.record.secrets import Secrets
 
@@ -148,9 +148,7 @@ def load_all(folders: Iterable[Folder]) -> list[Result]:
 
 def results_in(folder: str) -> dict[str, Result]:
     """Load the results in a run folder or a notebook's folder, keyed by folder name."""
-    path = expand_user(folder)
-    if path.name in ("result.json", "report.html", "index.html"):
-        path = path.parent
+    path = named_folder(expand_user(folder))
     folders = [Folder(path)] if Folder(path).result.exists() else RunFolder(path).notebooks()
     if not folders:
         hint = "Name one of the folders under outputs/."

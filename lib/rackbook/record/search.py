@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rackbook.errors import UsageError
 from rackbook.inputs.paths import Paths, expand_user
-from rackbook.record.folder import Folder
+from rackbook.record.folder import Folder, named_folder
 
 
 def find_results(paths: Paths) -> list[Folder]:
@@ -28,8 +28,7 @@ def find_results(paths: Paths) -> list[Folder]:
 
 
 def _below(top: Path) -> Iterator[Folder]:
-    if top.name in ("result.json", "report.html", "index.html"):
-        top = top.parent
+    top = named_folder(top)
     seen, unreadable = set(), list[OSError]()
     for path, subfolders, names in os.walk(top, onerror=unreadable.append, followlinks=True):
         folder, real = Folder(Path(path)), os.path.realpath(path)

@@ -121,6 +121,10 @@ class _Change:
         return min(self.launches) >= MIN_LAUNCHES
 
     @property
+    def can_be_pooled(self) -> bool:
+        return self.is_testable and self.base is None and self.variance > 0
+
+    @property
     def error(self) -> float:
         return math.sqrt(self.variance * sum(1 / max(1, n) for n in self.launches))
 
@@ -134,11 +138,9 @@ class _Change:
     def _ratio(self, difference: float) -> float:
         if self.base is None:
             return math.inf if difference > 700 else math.exp(difference)
-        return 1 + (
-            difference / self.base
-            if self.base
-            else difference and math.copysign(math.inf, difference)
-        )
+        if self.base:
+            return 1 + difference / self.base
+        return math.copysign(math.inf, difference) if difference else 1
 
     def judge(self, is_significant: bool, tolerance: float, corrected_alpha: float) -> Comparison:
         half_width = float(special.stdtrit(self.df, 0.975)) * self.error
@@ -155,13 +157,10 @@ class _Change:
             gained = (self.difference > 0) == (self.better == "higher")
             return Comparison("better" if gained else "worse", *found)
         # The sample size for 80% power to detect the observed change, or to rule one out.
-        score = 0.84 - NormalDist().inv_cdf(
-            (corrected_alpha if abs(self.difference) > margin else 0.05) / 2
-        )
-        needed = (
-            math.ceil(2 * self.variance * (score / (max(abs(self.difference), margin) or 1)) ** 2)
-            + 2
-        )
+        alpha = corrected_alpha if abs(self.difference) > margin else 0.05
+        score = 0.84 - NormalDist().inv_cdf(alpha / 2)
+        effect = max(abs(self.difference), margin) or 1
+        needed = math.ceil(2 * self.variance * (score / effect) ** 2) + 2
         return Comparison("inconclusive", *found, max(needed, min(self.launches) + 2))
 
 
@@ -171,7 +170,7 @@ def _pooled(changes: list[_Change]) -> list[_Change]:
     This is Smyth's moderated t (2004), made safe for a noisy case among quiet ones: no variance
     is ever lowered, and a case far above the prior variance is left unchanged.
     """
-    known = [c for c in changes if c.is_testable and c.base is None and c.variance > 0]
+    known = [change for change in changes if change.can_be_pooled]
     if len(known) < _MIN_CASES_TO_POOL:
         return changes
     halves = [change.df / 2 for change in known]
@@ -186,11 +185,7 @@ def _pooled(changes: list[_Change]) -> list[_Change]:
     prior_variance = math.exp(fmean(logs) + special.digamma(prior_df / 2)) * 2 / prior_df
 
     def pool(change: _Change) -> _Change:
-        if (
-            not change.is_testable
-            or change.base is not None
-            or not 0 < change.variance <= 4 * prior_variance
-        ):
+        if not change.can_be_pooled or change.variance > 4 * prior_variance:
             return change
         df = change.df + prior_df
         variance = (change.df * change.variance + prior_df * prior_variance) / df

@@ -42,6 +42,8 @@ def least_gain(before: Sequence[float], after: Sequence[float], better: str, ste
     if not (before and after) or min(values) < 0 or (min(values) == 0 and better == "lower"):
         return 1
     low, high = sorted((before, after), key=fmean)
-    top = max(low) + step / 2
-    factor = max(1, (min(high) - step / 2) / top) if top else math.inf if min(high) else 1
+    if top := max(low) + step / 2:
+        factor = max(1, (min(high) - step / 2) / top)
+    else:
+        factor = math.inf if min(high) else 1
     return factor if (high is after) == (better == "higher") else 1 / factor

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 MIN_LAUNCHES = 3  # the minimum for a verdict
-
-
 GOOD_LAUNCHES = 5  # the recommended number
 
 

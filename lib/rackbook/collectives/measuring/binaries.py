@@ -19,7 +19,7 @@ from rackbook.inputs.nccl_conventions import DTYPES
 from rackbook.inputs.paths import expand_user
 from rackbook.launch import links, processes
 from rackbook.launch.cluster import Cluster
-from rackbook.launch.watch import START_UP_S
+from rackbook.launch.rank.protocol import START_UP_S
 from rackbook.prose import count
 from rackbook.record.findings import Finding
 from rackbook.record.folder import Folder, explained

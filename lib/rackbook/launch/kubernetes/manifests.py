@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import random
-import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -16,6 +15,7 @@ import yaml
 from rackbook.errors import Error, UsageError
 from rackbook.inputs import files
 from rackbook.inputs.paths import expand_user
+from rackbook.inputs.units import slurm_seconds
 from rackbook.launch.kubernetes.kubectl import LABEL, Object
 from rackbook.launch.site import Site
 from rackbook.record.json_values import plain
@@ -74,7 +74,7 @@ def for_launch(
         "parallelism": nodes,
         # With `backoffLimit`, one failure would delete every pod, and hide which one failed.
         "backoffLimitPerIndex": 0,
-        "activeDeadlineSeconds": _seconds(site.time),
+        "activeDeadlineSeconds": slurm_seconds(site.time or "") or _DEADLINE_S,
         "ttlSecondsAfterFinished": _KEPT_S,
         "template": _pinned(pod, hosts),
     }
@@ -189,15 +189,6 @@ def _template(path: str | None) -> Object:
     if not (ours.keys() <= {"metadata", "spec"} and all(type(it) is dict for it in ours.values())):
         raise UsageError(f"{path} is not a pod template. Its keys must be `metadata` and `spec`.")
     return ours
-
-
-def _seconds(limit: str | None) -> int:
-    """A time limit in sbatch's notation: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    numbers = list(map(int, re.findall(r"\d+", limit or "")))
-    units = [86_400, 3600, 60, 1]
-    if "-" not in str(limit):
-        units = units[1:] if numbers[2:] else units[2:]
-    return sum(number * unit for number, unit in zip(numbers, units, strict=False)) or _DEADLINE_S
 
 
 @cache

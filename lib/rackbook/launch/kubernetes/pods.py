@@ -8,7 +8,8 @@ from contextlib import suppress
 from rackbook.errors import Error
 from rackbook.launch.kubernetes.kubectl import Kubectl, Object
 from rackbook.launch.kubernetes.manifests import CONTAINER
-from rackbook.launch.watch import START_UP_S, RankError
+from rackbook.launch.rank.protocol import START_UP_S
+from rackbook.launch.watch import RankError
 from rackbook.prose import count, listing
 
 _QUEUE_S = 1800

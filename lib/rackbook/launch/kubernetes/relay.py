@@ -67,7 +67,10 @@ class Follower:
         """The pod, which is empty if it no longer exists. None if the API server does not say."""
         with suppress(aiohttp.ClientError, TimeoutError):
             async with self._api.get(self._path) as answer:
-                return {} if answer.status == 404 else await answer.json() if answer.ok else None
+                if answer.ok:
+                    return dict(await answer.json())
+                if answer.status == 404:
+                    return {}
         return None
 
     async def _read_log(self) -> None:

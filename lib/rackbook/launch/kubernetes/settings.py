@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from rackbook.errors import UsageError
-from rackbook.inputs.spec import FieldError, convert_fields, kinds
+from rackbook.inputs.spec import convert_fields, from_settings
 from rackbook.inputs.values import Seconds, Size, pairs
-from rackbook.prose import suggest
 
 
 def _texts(value: Any) -> dict[str, str]:
@@ -46,9 +45,4 @@ class Settings:
 
 
 def from_table(value: Any) -> Settings:
-    if isinstance(value, Settings):
-        return value
-    table = {key.lower().replace("-", "_"): item for key, item in pairs(value).items()}
-    for key in table.keys() - kinds(Settings):
-        raise FieldError(key, f"there is no such setting. {suggest(key, kinds(Settings))}")
-    return Settings(**table)
+    return value if isinstance(value, Settings) else from_settings(Settings, pairs(value))

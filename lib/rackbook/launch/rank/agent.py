@@ -15,13 +15,11 @@ from typing import Any
 
 from rackbook.launch import processes
 from rackbook.launch.rank.pod_log import Writer
-from rackbook.launch.rank.protocol import Decoder
+from rackbook.launch.rank.protocol import HEARTBEAT_S, START_UP_S, Decoder
 from rackbook.record.provenance import hostname
 
 _INPUTS = Path("/rackbook/inputs/files")
-_HEARTBEAT_S = 2
 _FILES_S = 0.5
-_START_UP_S = 900  # other nodes may still be pulling the image
 
 
 def main(path: str) -> None:
@@ -33,7 +31,7 @@ def main(path: str) -> None:
         zipfile.ZipFile(archive).extractall(launch["folders"][0])
     log = Writer(list(map(Path, launch["folders"])), print)
     if "command" not in launch:  # this Job only finds the nodes, and is deleted once all pods run
-        time.sleep(_START_UP_S)
+        time.sleep(START_UP_S)
         return
     is_first_pod = os.environ["JOB_COMPLETION_INDEX"] == "0"
     address = (_tell_address if is_first_pod else _ask_address)(launch, log)
@@ -52,10 +50,10 @@ def _own_address(launch: dict[str, Any]) -> str:
 
 def _tell_address(launch: dict[str, Any], log: Writer) -> str:
     family = socket.AF_INET6 if ":" in os.environ["POD_IP"] else socket.AF_INET
-    address, deadline = _own_address(launch), time.monotonic() + _START_UP_S
+    address, deadline = _own_address(launch), time.monotonic() + START_UP_S
     peers: list[socket.socket] = []
     with socket.create_server(("", launch["port"]), family=family, backlog=4096) as server:
-        server.settimeout(_HEARTBEAT_S)
+        server.settimeout(HEARTBEAT_S)
         while len(peers) < launch["nodes"] - 1:
             if time.monotonic() > deadline:
                 sys.exit("not all pods reached this one. Check the NetworkPolicies and the DNS")
@@ -70,11 +68,11 @@ def _tell_address(launch: dict[str, Any], log: Writer) -> str:
 
 
 def _ask_address(launch: dict[str, Any], log: Writer) -> str:
-    deadline = time.monotonic() + _START_UP_S
+    deadline = time.monotonic() + START_UP_S
     while True:
         log.send()
         try:
-            first = socket.create_connection((launch["first_pod"], launch["port"]), _HEARTBEAT_S)
+            first = socket.create_connection((launch["first_pod"], launch["port"]), HEARTBEAT_S)
             break
         except OSError as error:
             if time.monotonic() > deadline:
@@ -112,7 +110,7 @@ def _run_ranks(launch: dict[str, Any], address: str, log: Writer) -> None:
             if not working:
                 return
             exited = {it: rank for it, rank in working.items() if it.poll() is not None}
-            if time.monotonic() - beat > _HEARTBEAT_S:
+            if time.monotonic() - beat > HEARTBEAT_S:
                 log.send()
                 beat = time.monotonic()
     finally:

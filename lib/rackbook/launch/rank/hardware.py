@@ -80,7 +80,7 @@ def _cards() -> list[str]:
 
 def gpus_on_bus() -> int:
     """The number of NVIDIA and AMD cards. Where the bus is hidden, nvidia-smi may still know."""
-    return len(_cards()) or len(_query("driver_version", r"\d+\.[\d.]+"))
+    return len(_cards()) or len(_drivers())
 
 
 def gpu_vendor() -> str:
@@ -93,11 +93,13 @@ def _query(fields: str, pattern: str) -> list[str]:
     return [line.strip() for line in lines if re.fullmatch(pattern, line.strip())]
 
 
+def _drivers() -> list[str]:
+    return _query("driver_version", r"\d+\.[\d.]+")
+
+
 def driver_version() -> str | None:
     loaded = [read(Path(f"/sys/module/{module}/version")) for module in ("nvidia", "amdgpu")]
-    return next(filter(None, loaded), None) or min(
-        _query("driver_version", r"\d+\.[\d.]+"), default=None
-    )
+    return next(filter(None, loaded), None) or min(_drivers(), default=None)
 
 
 def nvlink_domain() -> str | None:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 BOOT = Path(__file__).with_name("boot.py")  # the script that takes a task
+HEARTBEAT_S = 2
+START_UP_S = 900  # pulling an image, and hundreds of ranks importing torch from a shared disk
 
 # srun mixes the ranks' lines where one is longer than 1,024 bytes, so events go in pieces.
 _PIECE = 900

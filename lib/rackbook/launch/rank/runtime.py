@@ -18,7 +18,7 @@ from rackbook.errors import UsageError, one_line
 from rackbook.launch.processes import allow_many_sockets
 from rackbook.launch.rank import hardware
 from rackbook.launch.rank.meter import Meter
-from rackbook.launch.rank.protocol import Task, encode
+from rackbook.launch.rank.protocol import HEARTBEAT_S, Task, encode
 from rackbook.record.folder import Folder, explained
 from rackbook.record.json_values import plain
 from rackbook.record.provenance import hostname, tuning_variables
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Worker = TypeVar("Worker", bound=Callable[..., object])
 
-_HEARTBEAT_S = 2
 _LOADER = ("LD_PRELOAD", "LD_LIBRARY_PATH")  # they decide which NCCL is loaded
 
 
@@ -116,7 +115,7 @@ class Rank:
         try:
             while True:
                 self._send(kind="alive")
-                time.sleep(_HEARTBEAT_S)
+                time.sleep(HEARTBEAT_S)
         except OSError:
             os._exit(1)
 

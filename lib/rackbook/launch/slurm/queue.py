@@ -1,5 +1,6 @@
 """Querying Slurm about jobs and nodes."""
 
+import math
 import os
 import re
 import shutil
@@ -10,12 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rackbook.errors import Error, UsageError
+from rackbook.inputs.units import slurm_seconds
 from rackbook.prose import listing
 from rackbook.record.provenance import output_of
 from rackbook.record.result import Status
 
 _REPORT_S = 10  # kept back from a job's time, to write the report
-
 
 TIME_IS_UP = "interrupted, because the job reached its time limit. Raise it with --time."
 
@@ -131,7 +132,7 @@ def time_limit_signal() -> Iterator[None]:
         left = 0.0
         while not over.wait(min(left, 600)):  # asked again, since a limit can be extended
             with suppress(Error):
-                if (left := _seconds(queued(job, "%L")) - _REPORT_S) <= 0:
+                if (left := _seconds_left(job) - _REPORT_S) <= 0:
                     os.kill(os.getpid(), signal.SIGUSR1)
                     return
             left = max(left, 1)
@@ -144,9 +145,6 @@ def time_limit_signal() -> Iterator[None]:
         over.set()
 
 
-def _seconds(fields: list[str] | None) -> float:
-    """A time left, as `days-hours:minutes:seconds` without its leading parts, or UNLIMITED."""
-    if not fields or not re.fullmatch(r"[\d:-]+", fields[0]):
-        return float("inf")
-    parts = reversed(re.split("[:-]", fields[0]))
-    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+def _seconds_left(job: str) -> float:
+    (left,) = queued(job, "%L") or [""]
+    return slurm_seconds(left) if left[:1].isdigit() else math.inf
