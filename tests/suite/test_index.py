@@ -5,8 +5,10 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 import rackbook
+from rackbook.record.findings import NO_VERDICT
 from rackbook.record.folder import Folder
 from rackbook.record.result import Result
+from rackbook.report import outcomes
 
 
 def test_among_1024_results_the_failure_and_the_problem_come_first(tmp_path, cli, page):
@@ -25,3 +27,9 @@ def test_among_1024_results_the_failure_and_the_problem_come_first(tmp_path, cli
     expect(page.locator("h1 + .answer")).to_contain_text("1 failed, 1 with problems and 1,022")
     expect(page.locator("h3")).to_contain_text(["own-node1016", "own-node700"])
     expect(page.locator("h3").last).to_be_in_viewport()
+
+
+def test_an_inconclusive_result_is_not_counted_as_passed():
+    results = [Result(Folder(Path(name)), "own", "passed") for name in "ab"]
+    results[0].add(rackbook.Finding("warning", NO_VERDICT, "It is too noisy to tell."))
+    assert "1 inconclusive and 1 passed" in outcomes.tally(results, 0, [])

@@ -10,11 +10,11 @@ from rackbook.record.result import Result
 MOST_IN_FULL = 24  # with more results, only those that need attention are shown in full
 
 _URGENT = ["failed", "interrupted", "with problems"]
-_KINDS = [*_URGENT, "running", "not run", "skipped", "passed"]
+_KINDS = [*_URGENT, "inconclusive", "running", "not run", "skipped", "passed"]
 
 
 def _kind(result: Result) -> str:
-    return "with problems" if result.status == "passed" and result.has_problem else result.status
+    return "with problems" if result.status == "passed" and result.has_problem else result.outcome
 
 
 def urgent(results: Sequence[Result]) -> list[Result]:
