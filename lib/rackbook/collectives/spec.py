@@ -7,7 +7,7 @@ from rackbook.errors import UsageError
 from rackbook.inputs.nccl_conventions import COLLECTIVES, DTYPES, actual_bytes
 from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.units import format_size, parse_gbit_s
-from rackbook.inputs.values import Files, Size, between, choose, split
+from rackbook.inputs.values import Files, Size, between, dtype_of, some_of, split
 
 MAX_SIZES = 1_000
 MAX_BYTES = 1 << 50
@@ -19,17 +19,10 @@ _ONLY_OUT_OF_PLACE = ("alltoall", "sendrecv")
 
 
 def _collectives(value: Any) -> tuple[str, ...]:
-    spellings = {name: (name,) for name in COLLECTIVES} | {"all": COLLECTIVES}
     typed = [str(item).removesuffix("_perf") for item in split(value)]
     if not typed:
         raise UsageError(f"choose at least one of {', '.join(COLLECTIVES)}.")
-    return tuple(dict.fromkeys(name for word in typed for name in choose(word, spellings)))
-
-
-def _dtype(value: Any) -> str:
-    spellings = {nccl_name: name for name, (nccl_name, _) in DTYPES.items()}
-    spellings |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-    return choose(str(value).removeprefix("torch."), {name: name for name in DTYPES} | spellings)
+    return some_of(typed, COLLECTIVES)
 
 
 @documented
@@ -46,7 +39,7 @@ class Sweep:
     sizes: tuple[Size, ...] | None = parameter(
         None, "A list of sizes, such as 1M,25M, to measure instead of the range."
     )
-    dtype: Annotated[str, _dtype] = parameter(
+    dtype: Annotated[str, dtype_of(*DTYPES)] = parameter(
         "float32", "Data type: float16, bfloat16, float32, float64, int8, uint8, int32 or int64."
     )
     reduction: Literal["sum", "prod", "min", "max", "avg"] = parameter(

@@ -72,8 +72,7 @@ class Timings:
         passes = "forward and backward" if self.device == "cuda" else "forward only"
         label = f"{self.hardware}; {passes}, {self.dtype}"
         if self.processes < (ranks := self.shares["rank"].nunique()):
-            label += f"; {ranks:,} ranks timed by {self.processes} process"
-            label += "es" if self.processes > 1 else ""
+            label += f"; {ranks:,} ranks timed by {count(self.processes, 'process')}"
         return label if self.shares["complete"].all() else f"{label}; some launches are incomplete"
 
     @property

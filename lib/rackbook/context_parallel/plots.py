@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rackbook.context_parallel.analysis.counting import Counts, require_counts
 from rackbook.errors import UsageError
-from rackbook.inputs.values import choose
+from rackbook.inputs.values import one_of
 from rackbook.report.plots import set_title, shorten, standalone
 
 _MAX_PIXELS = 256  # per side of a mask
@@ -27,7 +27,7 @@ def plot_masks(counts: Counts, *, plan: str | None = None, ax: Any = None) -> An
     ax: the Axes to draw on, or a list with one Axes per plan. Default: a new figure.
     """
     require_counts(counts, "plot_masks")
-    names = [choose(plan, {name: name for name in counts.plans})] if plan else list(counts.plans)
+    names = [one_of(plan, counts.plans)] if plan else list(counts.plans)
     panels = _new_panels(len(names)) if ax is None else list(np.ravel(ax))
     if len(panels) != len(names):
         raise UsageError(f"`ax` needs {len(names)} Axes, one per plan. Or choose one with `plan`.")

@@ -18,7 +18,7 @@ from rackbook.errors import UsageError
 from rackbook.inputs.paths import expand_user, find_files
 from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.units import parse_size
-from rackbook.inputs.values import Files, between, choose, convert, split
+from rackbook.inputs.values import Files, between, convert, dtype_of, one_of, some_of, split
 
 if TYPE_CHECKING:
     from rackbook.context_parallel.planning.masks import Ints, Mask
@@ -47,26 +47,19 @@ def _documents(value: Any) -> Any:
                 raise UsageError("give at least one length, such as 4096,300.")
             return tuple(map(_tokens, items))
         if isinstance(value, str) and value.strip().replace("-", "").isalpha():
-            return choose(value, {name: name for name in DISTRIBUTIONS})
+            return one_of(value, DISTRIBUTIONS)
     # Without the ./, a folder named 2024 would be read back from the record as a length.
     return tuple(f"./{name}" if _LENGTH.fullmatch(name) else name for name in convert(value, Files))
 
 
 def _plans(value: Any) -> tuple[str, ...]:
-    spellings = {name: (name,) for name in PLANS} | {"all": PLANS}
     names: list[str] = []
     for item in map(str, split(value)):
         source, colon, _ = item.rpartition(":")
         if source.endswith(".py") and not expand_user(source).is_file():
             raise UsageError(f"no file found at {source!r}. The current directory is {Path.cwd()}.")
-        names += [item] if colon else choose(item, spellings)
+        names += [item] if colon else some_of([item], PLANS)
     return tuple(dict.fromkeys(names if BASELINE in names else [BASELINE, *names]))
-
-
-def _dtype(value: Any) -> str:
-    spellings = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-    full_names = {name: name for name in ("auto", *spellings.values())}
-    return choose(str(value).removeprefix("torch."), full_names | spellings)
 
 
 Tokens = Annotated[int, _tokens]
@@ -112,7 +105,7 @@ class Study:
     )
     heads: Annotated[int, between(1, 1024)] = parameter(1, "Number of attention heads.")
     head_dim: Annotated[int, between(16, 512)] = parameter(64, "Dimension of each head.")
-    dtype: Annotated[str, _dtype] = parameter(
+    dtype: Annotated[str, dtype_of("auto", "float32", "bfloat16", "float16")] = parameter(
         "auto", "float32, bfloat16 or float16. auto is bfloat16 on GPUs and float32 on CPUs."
     )
     iterations: Annotated[int, between(1, 10_000)] = parameter(

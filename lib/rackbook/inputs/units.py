@@ -92,6 +92,10 @@ def format_number(value: float) -> str:
     return f"{value:,.{max(0, 2 - magnitude)}f}"
 
 
+def format_gb_s(gb_s: float) -> str:
+    return f"{format_number(gb_s)} GB/s"
+
+
 def format_size(size: float) -> str:
     """Format bytes as `64 MiB`. A size that was rounded down to fit the ranks looks round."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]

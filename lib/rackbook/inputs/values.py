@@ -10,7 +10,7 @@ import math
 import os
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -76,6 +76,25 @@ def choose(value: object, choices: Mapping[str, T]) -> T:
         if typed[:1].isalpha() and squash(name) == squash(typed):
             return choice
     raise UsageError(f"{value!r} is not a valid value. {suggest(typed, choices)}")
+
+
+def one_of(value: object, names: Collection[str], **aliases: str) -> str:
+    """Return the name that `value` spells, or that it is an alias of."""
+    usable = {alias: name for alias, name in aliases.items() if name in names}
+    return choose(value, {name: name for name in names} | usable)
+
+
+def some_of(value: Any, names: Collection[str], **aliases: str) -> tuple[str, ...]:
+    """Return the distinct names in a list. The word `all` stands for every name."""
+    words = (one_of(word, [*names, "all"], **aliases) for word in split(value))
+    return tuple(dict.fromkeys(it for word in words for it in (names if word == "all" else [word])))
+
+
+def dtype_of(*names: str) -> Callable[[Any], str]:
+    """A converter to one of these torch dtypes, which also accepts their usual short names."""
+    aliases = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+    aliases |= {"half": "float16", "float": "float32", "double": "float64"}
+    return lambda value: one_of(str(value).removeprefix("torch."), names, **aliases)
 
 
 def split(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from rackbook.errors import UsageError
 from rackbook.inputs import sheets
 from rackbook.inputs.paths import expand_user
 from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
-from rackbook.inputs.values import between, choose, split
+from rackbook.inputs.values import between, one_of, some_of, split
 from rackbook.prose import squash
 from rackbook.qebc.readers.ids import check_ids, read_ids
 from rackbook.qebc.readers.tables import MAX_DIM, MAX_POOLING, MAX_ROWS, MAX_TABLES, read_tables
@@ -46,14 +46,12 @@ def _row_count(value: Any) -> int:
 
 
 def _dtype(value: Any) -> str:
-    return choose(value, {name: name for name in BITS} | {"float16": "fp16", "half": "fp16"})
+    return one_of(value, BITS, float16="fp16", half="fp16")
 
 
 def _variants(value: Any) -> tuple[str, ...]:
-    spellings = {name: (name,) for name in VARIANTS} | {"all": VARIANTS}
-    spellings |= {alias: (name,) for alias, name in _ALIASES.items()}
-    chosen = {name for word in split(value) for name in choose(word, spellings)}
-    return tuple(name for name in VARIANTS if name in {"eager", *chosen})
+    chosen = {"eager", *some_of(value, VARIANTS, **_ALIASES)}
+    return tuple(name for name in VARIANTS if name in chosen)
 
 
 def _word_or_file(*words: str) -> Callable[[Any], str]:

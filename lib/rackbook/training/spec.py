@@ -7,7 +7,7 @@ from rackbook.errors import UsageError
 from rackbook.inputs import gpu_models
 from rackbook.inputs.spec import FieldError, convert_fields, documented, parameter
 from rackbook.inputs.units import parse_gbit_s
-from rackbook.inputs.values import Files, Share, between, choose, pairs, split
+from rackbook.inputs.values import Files, Share, between, choose, dtype_of, one_of, pairs, split
 from rackbook.launch.job import Nodes
 from rackbook.prose import listing
 from rackbook.training.workload import DIMENSIONS, MODELS, PARALLELISMS, Workload
@@ -22,7 +22,7 @@ def _model(value: Any) -> str | dict[str, int]:
         return choose(value, {key: name for name in MODELS for key in (name.lower(), name)})
     given = {}
     for typed, size in pairs(value).items():
-        name = choose(typed, dict(zip(DIMENSIONS, DIMENSIONS, strict=True)))
+        name = one_of(typed, DIMENSIONS)
         given[name] = between(1, MAX_LAYERS if name == "layers" else MAX_WIDTH)(size)
     if missing := [name for name in ("layers", "hidden", "heads") if name not in given]:
         raise UsageError(f"give {listing(missing)} too, as in layers=4,hidden=512,heads=8.")
@@ -37,15 +37,10 @@ def _model(value: Any) -> str | dict[str, int]:
 
 
 def _parallelisms(value: Any) -> tuple[str, ...]:
-    spellings = {name: name for name in ("all", *PARALLELISMS)} | {"fsdp2": "fsdp"}
-    if not (names := tuple(dict.fromkeys(choose(word, spellings) for word in split(value)))):
+    words = (one_of(word, ("all", *PARALLELISMS), fsdp2="fsdp") for word in split(value))
+    if not (names := tuple(dict.fromkeys(words))):
         raise UsageError(f"choose at least one of {', '.join(PARALLELISMS)}.")
     return ("all",) if "all" in names else names
-
-
-def _dtype(value: Any) -> str:
-    spellings = {name: name for name in ("auto", "bfloat16", "float32")}
-    return choose(value, spellings | {"bf16": "bfloat16", "fp32": "float32"})
 
 
 def _gpu(value: Any) -> str:
@@ -72,7 +67,7 @@ class Training:
         None, "Tokens per sequence. Default: 128 for tiny, and otherwise 4,096."
     )
     batch_size: Annotated[int, between(1, 1 << 16)] = parameter(1, "Sequences per rank and step.")
-    dtype: Annotated[str, _dtype] = parameter(
+    dtype: Annotated[str, dtype_of("auto", "bfloat16", "float32")] = parameter(
         "auto", "bfloat16 (mixed precision) or float32. auto uses bfloat16 on GPUs."
     )
     checkpointing: bool = parameter(

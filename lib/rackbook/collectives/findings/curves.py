@@ -10,7 +10,7 @@ from rackbook.collectives.analysis.peers import kind_of, slower_runs
 from rackbook.collectives.analysis.verdicts import judge
 from rackbook.collectives.findings.logs import separate_copies
 from rackbook.collectives.findings.verdicts import verdict_findings
-from rackbook.inputs.units import format_number, format_size, format_time
+from rackbook.inputs.units import format_gb_s, format_size, format_time
 from rackbook.prose import count, listing
 from rackbook.record import shared_findings
 from rackbook.record.findings import Finding, Level, at_most
@@ -41,10 +41,6 @@ def explain(launches: pd.DataFrame) -> list[Finding]:
             *_repeatability(curves),
         ]
     )
-
-
-def _gb_s(value: float) -> str:
-    return f"{format_number(value)} GB/s"
 
 
 def _list_values(values: Sequence[tuple[Curve, float]], show: Callable[[float], str]) -> str:
@@ -83,9 +79,10 @@ def _collapses(curves: list[Curve]) -> Iterator[Finding]:
     for curve in (curve for curve in curves if curve.has_collapsed):
         peak, last = curve.peak_bytes, max(curve.busbw)
         text = (
-            f"{curve.name} collapses at large sizes, from {_gb_s(curve.busbw[peak])} at "
-            f"{format_size(peak)} to {_gb_s(curve.busbw[last])} at {format_size(last)}. An average "
-            "over the sizes hides this. Check the NICs and switches for errors and congestion."
+            f"{curve.name} collapses at large sizes, from {format_gb_s(curve.busbw[peak])} at "
+            f"{format_size(peak)} to {format_gb_s(curve.busbw[last])} at {format_size(last)}. "
+            "An average over the sizes hides this. Check the NICs and switches for errors and "
+            "congestion."
         )
         yield Finding("problem", "collapse", text, [curve.setup.series])
 
@@ -95,8 +92,9 @@ def _slow_repeats(curves: list[Curve]) -> Iterator[Finding]:
         if found := curve.slow_repeats:
             text = (
                 f"{curve.name} is slow in {found.slow:,} of its {found.repeats:,} repeats at "
-                f"{format_size(found.bytes)}. The worst reaches {_gb_s(found.worst_gb_s)}, and the "
-                f"best {_gb_s(found.best_gb_s)}. Look for throttling, link errors and other jobs."
+                f"{format_size(found.bytes)}. The worst reaches {format_gb_s(found.worst_gb_s)}, "
+                f"and the best {format_gb_s(found.best_gb_s)}. Look for throttling, link errors "
+                "and other jobs."
             )
             is_serious = found.slow > 1 and found.worst_gb_s < found.best_gb_s / 2
             level: Level = "problem" if is_serious else "warning"
@@ -114,7 +112,7 @@ def _one_rank(curves: list[Curve]) -> Iterator[Finding]:
 def _plateaus(curves: list[Curve]) -> Iterator[Finding]:
     def values(*trends: str) -> str:
         ends = [(curve, curve.end.busbw_gb_s) for curve in curves if curve.end.trend in trends]
-        return _list_values(ends, _gb_s)
+        return _list_values(ends, format_gb_s)
 
     if flat := values("plateau"):
         yield Finding("info", "plateau", f"Bus bandwidth reaches a plateau of {flat}.")
@@ -151,8 +149,8 @@ def _dips(curves: list[Curve]) -> Iterator[Finding]:
             size, before = curve.dip
             low, high = (curve.busbw.get(at, float("nan")) for at in curve.dip)
             dips.append(
-                f"{curve.name} drops from {_gb_s(high)} at {format_size(before)} to {_gb_s(low)} "
-                f"at {format_size(size)}"
+                f"{curve.name} drops from {format_gb_s(high)} at {format_size(before)} to "
+                f"{format_gb_s(low)} at {format_size(size)}"
             )
             sizes.add(size)
     if dips:
@@ -184,8 +182,8 @@ def _slower_runs(curves: list[Curve]) -> Iterator[Finding]:
         reference = "the other run" if worst.peers == 1 else "the median of the other runs"
         text = (
             f"{curve.setup.collective} is slow in {curve.setup.series}. It reaches "
-            f"{_gb_s(curve.busbw[worst.bytes])} at {format_size(worst.bytes)}, compared with "
-            f"{_gb_s(worst.usual_gb_s)} in {reference}. "
+            f"{format_gb_s(curve.busbw[worst.bytes])} at {format_size(worst.bytes)}, compared with "
+            f"{format_gb_s(worst.usual_gb_s)} in {reference}. "
         )
         if others := [f"{run.curve.setup.series} ({run.share:.0%})" for run in rest]:
             text += f"Other slow runs, as a percentage of the median: {listing(others, 10)}. "

@@ -72,7 +72,7 @@ class Machine:
     """The processes that share this one's cores and memory, even under different host names."""
 
     def __init__(self, rank: Rank) -> None:
-        identity = hardware.read(Path("/proc/sys/kernel/random/boot_id")) or rank.host
+        identity = hardware.machine_id() or rank.host
         machines: dict[str, dict[int, list[int]]] = {}
         for index, (name, cpus) in enumerate(_all_gather((identity, hardware.cpus()))):
             machines.setdefault(name, {})[index] = cpus

@@ -31,6 +31,17 @@ def cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def machine_id() -> str:
+    """The same in all containers on one Linux kernel, whatever their host names. May be empty."""
+    return read(Path("/proc/sys/kernel/random/boot_id"))
+
+
+def preempted_s() -> float:
+    """The total time that this thread was ready to run while its core ran something else."""
+    fields = read(Path("/proc/thread-self/schedstat")).split()
+    return int(fields[1]) / 1e9 if fields else 0
+
+
 def cpu_list() -> str:
     """Those CPUs as `0-3,8`."""
     runs = groupby(enumerate(cpus()), key=lambda pair: pair[1] - pair[0])

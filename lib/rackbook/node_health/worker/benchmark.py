@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -86,7 +85,7 @@ class Machine:
         # The notebook's timeout must expire first, because only it can tell which rank hangs.
         stores = rendezvous("env://", rank.index, rank.world_size, timeout=timedelta(days=1))
         self._store = next(stores)[0]
-        self._name = hardware.read(Path("/proc/sys/kernel/random/boot_id")) or rank.host
+        self._name = hardware.machine_id() or rank.host
         self.position: int = self._store.add(self._name, 1) - 1
         self._arrive("counted")
         self._store.wait(["counted"])
@@ -210,8 +209,7 @@ def _describe(rank: Rank) -> dict[str, Any]:
 
 def _absent_s() -> float:
     """A clock that advances only while this thread is neither on a core nor waiting for one."""
-    counters = hardware.read(Path("/proc/thread-self/schedstat")).split()
-    return time.time() - time.thread_time() - (int(counters[1]) / 1e9 if counters else 0)
+    return time.time() - time.thread_time() - hardware.preempted_s()
 
 
 def _sleep_until(moment: float) -> None:

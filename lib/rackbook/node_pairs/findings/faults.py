@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from rackbook.inputs.units import format_number, format_size
+from rackbook.inputs.units import format_gb_s, format_size
 from rackbook.node_pairs.analysis import COLLAPSE, Verdicts
 from rackbook.node_pairs.diagnosis import Suspect
 from rackbook.node_pairs.findings.leads import Lead, find_leads
@@ -25,10 +25,6 @@ def faults(verdicts: Verdicts) -> Iterator[Finding]:
     yield from _pairs(verdicts, leads)
     yield from (lead.finding for lead in leads)
     yield from _recovered(verdicts)
-
-
-def format_gb_s(gb_s: float) -> str:
-    return f"{format_number(gb_s)} GB/s"
 
 
 def ends(pairs: Iterable[Sequence[str]]) -> list[str]:

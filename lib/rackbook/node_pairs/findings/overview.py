@@ -6,10 +6,10 @@ from statistics import median
 
 import pandas as pd
 
-from rackbook.inputs.units import format_time
+from rackbook.inputs.units import format_gb_s, format_time
 from rackbook.node_pairs.analysis import Verdicts
 from rackbook.node_pairs.diagnosis import Pair
-from rackbook.node_pairs.findings.faults import ends, faults, format_gb_s, largest_size
+from rackbook.node_pairs.findings.faults import ends, faults, largest_size
 from rackbook.node_pairs.readers import as_verdicts
 from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, at_most

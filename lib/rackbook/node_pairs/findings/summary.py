@@ -5,13 +5,14 @@ from itertools import product
 import pandas as pd
 
 from rackbook.inputs.paths import natural
+from rackbook.inputs.units import format_gb_s
 from rackbook.node_pairs.analysis import Verdicts
 from rackbook.node_pairs.diagnosis import Suspect
-from rackbook.node_pairs.findings.faults import collapsed_gb_s, format_gb_s, largest_size, on_rails
+from rackbook.node_pairs.findings.faults import collapsed_gb_s, largest_size, on_rails
 from rackbook.node_pairs.findings.leads import find_leads
 from rackbook.node_pairs.findings.overview import explain, healthy_rates, share_of_link
 from rackbook.node_pairs.readers import as_verdicts
-from rackbook.prose import count, listing
+from rackbook.prose import count, listing, sentence
 
 
 def answer(verdicts: Verdicts | pd.DataFrame) -> str:
@@ -47,7 +48,7 @@ def answer(verdicts: Verdicts | pd.DataFrame) -> str:
         text += f"; the bad pairs point to {listing(leads, 3)}"
     text += " (no network was measured)" * verdicts.is_all_nvlink
     text += " (this is one machine, so no network was measured)" * (unit != "node")
-    return f"{text[0].upper()}{text[1:]}."
+    return sentence(text)
 
 
 def _clause(verdicts: Verdicts, suspects: list[Suspect]) -> str:

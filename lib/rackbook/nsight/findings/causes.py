@@ -10,7 +10,8 @@ from rackbook.inputs.units import format_number, format_size
 from rackbook.nsight.analysis.bandwidth import SAME, layout
 from rackbook.nsight.analysis.lateness import HELD_UP, LATE
 from rackbook.nsight.analysis.profile import TIMES, Profile
-from rackbook.nsight.findings.wording import cost, ms, ranks_on, sentence
+from rackbook.nsight.findings.wording import cost, ms, ranks_on
+from rackbook.prose import sentence
 from rackbook.record.findings import Finding, Level
 
 _NEGLIGIBLE_SHARE, _LARGE_SHARE = 0.01, 0.25  # of a step

@@ -11,8 +11,8 @@ from rackbook.nsight.analysis.change import SAVED_NAMES
 from rackbook.nsight.analysis.profile import Profile
 from rackbook.nsight.findings import caveats, damage
 from rackbook.nsight.findings.causes import Cause
-from rackbook.nsight.findings.wording import PERIODS, ms, sentence
-from rackbook.prose import listing
+from rackbook.nsight.findings.wording import PERIODS, ms
+from rackbook.prose import listing, sentence
 from rackbook.record.findings import Finding, at_most
 
 _MIN_CHANGE = 0.05  # of a step

@@ -6,9 +6,9 @@ from rackbook.nsight.analysis.activity import LABELS
 from rackbook.nsight.analysis.numbering import REPEATED
 from rackbook.nsight.analysis.profile import TIMES, Profile
 from rackbook.nsight.findings import causes, caveats, damage
-from rackbook.nsight.findings.wording import PERIODS, ms, sentence
+from rackbook.nsight.findings.wording import PERIODS, ms
 from rackbook.nsight.readers import names
-from rackbook.prose import count, listing
+from rackbook.prose import count, listing, sentence
 from rackbook.record.findings import Finding
 
 _NOTABLE_COST = 0.1  # of a step

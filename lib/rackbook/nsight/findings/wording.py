@@ -20,7 +20,3 @@ def ranks_on(numbers: list[int], nodes: list[str]) -> str:
     """Such as `ranks 4 and 5 on node3`."""
     where = f" on {listing(nodes)}" if nodes else ""
     return f"rank{'s' * (len(numbers) > 1)} {listing(numbers, 8)}{where}"
-
-
-def sentence(clause: str) -> str:
-    return f"{clause[0].upper()}{clause[1:]}."

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from rackbook.prose import listing
+from rackbook.prose import listing, sentence
 from rackbook.qebc.analysis import Measurement, as_measurement, like_first_row, recommend
 from rackbook.qebc.findings import performance, sanity_checks
 from rackbook.qebc.spec import Lookups
@@ -41,7 +41,7 @@ def answer(measured: Measurement | pd.DataFrame, spec: Lookups | None = None) ->
         result += "inconclusive"
     if problem := _problem(measured):
         return f"{problem}; {result}."
-    return f"{result[0].upper()}{result[1:]}."
+    return sentence(result)
 
 
 def _problem(measured: Measurement) -> str:

@@ -162,7 +162,7 @@ class Benchmark:
             with heartbeat(self._rank, f"{activity}, {name}"):
                 for _ in range(WARM_UP):
                     served[name](self._traffic.request(shape))
-        waited, began = timing.preempted_s(), time.perf_counter()
+        waited, began = hardware.preempted_s(), time.perf_counter()
         # Every replica uses the same order.
         order = random.Random(f"{self._rank.seed} {self._rank.launch} {step}")
         for done in range(0, workload.calls, BLOCK):
@@ -173,7 +173,7 @@ class Benchmark:
                     number = WARM_UP + min(BLOCK, workload.calls - done)
                     requests = [self._traffic.request(shape) for _ in range(number)]
                     times[name] += self._time_block(served[name], requests, load, step)
-        preempted = (timing.preempted_s() - waited) / (time.perf_counter() - began)
+        preempted = (hardware.preempted_s() - waited) / (time.perf_counter() - began)
         for name, latencies in times.items():
             row = _statistics(latencies) | {"preempted": preempted}
             if is_base and name in ("eager", "accelerated") and dtype == workload.dtypes[0]:

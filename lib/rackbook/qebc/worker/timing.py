@@ -5,13 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from rackbook.launch.rank import hardware
 from rackbook.qebc.accelerated import Accelerated
 from rackbook.qebc.worker.traffic import Shape, Traffic
 
@@ -35,12 +33,6 @@ def latency_us(serve: Callable[[Any], Any], request: Any, now: Callable[[], floa
     start = now()
     serve(request)
     return now() - start
-
-
-def preempted_s() -> float:
-    """The total time that this thread was ready to run while its core ran something else."""
-    fields = hardware.read(Path("/proc/thread-self/schedstat")).split()
-    return int(fields[1]) / 1e9 if fields else 0
 
 
 def shares(module: Any, traffic: Traffic, shape: Shape, device: torch.device) -> dict[str, float]:

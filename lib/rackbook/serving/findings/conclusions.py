@@ -3,7 +3,7 @@
 import pandas as pd
 
 from rackbook.inputs.units import format_number
-from rackbook.prose import count, listing
+from rackbook.prose import count, listing, sentence
 from rackbook.record.findings import Finding, at_most
 from rackbook.serving.analysis import frontier
 from rackbook.serving.analysis.points import (
@@ -69,7 +69,7 @@ def answer(measured: Measurement | pd.DataFrame, sweep: Sweep | None = None) -> 
         result += (
             f"; {names[0]} admits at most {count(admission_limit(limited) or 0, 'request')} at once"
         )
-    return f"{result[0].upper()}{result[1:]}."
+    return sentence(result)
 
 
 def _best_result(summary: pd.DataFrame, has_limits: bool) -> str:
