@@ -6,7 +6,15 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from rackbook.collectives import Sweep, explain, measure, metrics, read_logs, verdicts
+from rackbook.collectives import (
+    Sweep,
+    curve_summary,
+    explain,
+    measure,
+    metrics,
+    read_logs,
+    verdicts,
+)
 from rackbook.collectives.findings.ranks import slow_groups
 from rackbook.collectives.measuring.measurement import import_logs
 from support import nccl_log, saturating
@@ -49,6 +57,12 @@ def test_no_plateau_floor_or_half_size_is_claimed_where_the_sweep_did_not_reach_
     assert not {"plateau", "latency-floor", "half-plateau"} & rising.keys()
     assert "plateau" not in find(nccl_log({1 << 33: 175}))
     assert "half-plateau" not in find(nccl_log(saturating(175, powers=range(28, 34))))
+
+
+@pytest.mark.parametrize(("last", "trend"), [(170, "rising"), (120, "unknown"), (60, "falling")])
+def test_a_curve_that_falls_at_its_last_size_is_not_rising(tmp_path, last, trend):
+    (tmp_path / "x.log").write_text(nccl_log({1 << 22: 80, 1 << 23: 150, 1 << 24: last}))
+    assert curve_summary(read_logs("x.log"))["trend"].item() == trend
 
 
 def test_a_dip_counts_only_where_every_launch_has_it(find):

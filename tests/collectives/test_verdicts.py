@@ -120,12 +120,12 @@ def test_a_fault_far_beyond_what_small_messages_explain_needs_no_plateau(judge):
     assert (result.row.verdict, "no-plateau" in result.found) == ("broken", True)
 
 
-@pytest.mark.parametrize(("algorithm", "is_flattered"), [("", True), ("Ring", False)])
-def test_two_nodes_flatter_the_network_unless_a_ring_is_forced(judge, algorithm, is_flattered):
+@pytest.mark.parametrize(("algorithm", "is_hidden"), [("", True), ("Ring", False)])
+def test_two_nodes_can_hide_a_slow_network_unless_a_ring_is_forced(judge, algorithm, is_hidden):
     info = [f"NCCL_ALGO set by environment to {algorithm}"] * bool(algorithm)
     result = judge(385, ranks=16, nodes=2, link=3200, info=info)
-    assert ("two-nodes" in result.found, "NCCL_ALGO" in result.answer) == (is_flattered,) * 2
-    assert (result.row.expected_high_gb_s > 400) == is_flattered
+    assert ("two-nodes" in result.found, "NCCL_ALGO" in result.answer) == (is_hidden,) * 2
+    assert (result.row.expected_high_gb_s > 400) == is_hidden
 
 
 def test_a_forced_ring_is_not_compared_with_the_mark_for_nvls(judge):

@@ -90,14 +90,16 @@ def _slow_devices(
         device = devices[devices["rank"] == worst["rank"]]
         quantity, unit = _QUANTITIES[worst["metric"]]
         text = (
-            f"{_names(device)} is {1 - worst['ratio']:.0%} slow in {quantity}: "
+            f"{_names(device)} is {1 - worst['ratio']:.0%} slower than its peers in {quantity}: "
             f"{format_number(worst['value'])} {unit}, compared with "
-            f"{format_number(worst['peers'])} on its peers. A retest confirmed this."
+            f"{format_number(worst['peers'])}. A retest confirmed this."
         )
         on_cpu, is_copy = "(CPU" in worst["model"], "host" in worst["metric"]
         fading = 1 - device["late_ratio"].iloc[0] / devices["late_ratio"].median()
         if not on_cpu and not is_copy and fading > worst["limit"] / 2:
-            text += f" It lost {fading:.0%} more than its peers during the load, as a hot GPU does."
+            text += (
+                f" Its speed fell {fading:.0%} more than theirs under load, which suggests heat."
+            )
         checks = rules.CAUSES_OF_SLOW_COPIES if is_copy else rules.CAUSES_OF_SLOWNESS
         causes = evidence[(evidence["row"] == device.index[0]) & evidence["check"].isin(checks)]
         if len(causes):
@@ -113,9 +115,8 @@ def _all_slow(seen: Observations, devices: pd.DataFrame) -> Iterator[Finding]:
     below = seen.speeds[speed.below_published(seen.speeds) & seen.speeds["retest"].notna()]
     for row in below.drop_duplicates(["model", "metric"]).to_dict("records"):
         quantity, unit = _QUANTITIES[row["metric"]]
-        is_copy = (
-            "host" in row["metric"]
-        )  # many hosts have an older PCIe generation than their GPUs
+        # Many hosts have an older PCIe generation than their GPUs.
+        is_copy = "host" in row["metric"]
         text = (
             f"Every {row['model']} is slow in {quantity}: {format_number(row['peers'])} {unit}, or "
             f"{row['peers'] / row['published']:.0%} of the published "
@@ -218,7 +219,7 @@ def answer(seen: Observations, devices: pd.DataFrame) -> str:
     limit = seen.speeds.query("metric == 'gemm'")["limit"].max()
     return (
         f"Yes, as far as checked: {tested} on {nodes} computed correctly, and no device is "
-        f"more than {limit:.0%} slower than its peers."
+        f"consistently more than {limit:.0%} slower than its peers."
     )
 
 

@@ -196,13 +196,14 @@ def recommend(measured: Measurement | pd.DataFrame, spec: Lookups | None = None)
     return rows.loc[chosen].reset_index(drop=True)
 
 
-def metrics(measured: Measurement) -> pd.DataFrame:
+def metrics(measured: Measurement | pd.DataFrame) -> pd.DataFrame:
     """Build the standard `metrics` table, which `rackbook compare` and `--expect` read.
 
     Each launch has `p50_us`, `p99_us` and `lookups_per_s`, with the batch size as `x`. The base
-    case also has `smallest_batch_p50_us` and `largest_batch_p50_us`.
+    case also has `smallest_batch_p50_us` and `largest_batch_p50_us`. `measured` is as for
+    `explain`.
     """
-    rows = measured.launches[measured.launches["valid"]]
+    rows = as_measurement(measured).launches.query("valid")
     load = rows["threads"].map(", {} threads".format).where(rows["threads"] > 1, "")
     load += rows["replicas"].map(", {} replicas".format).where(rows["replicas"] > 1, "")
     pooling = rows["pooling"].map(" × {:.4g}".format).astype(str)

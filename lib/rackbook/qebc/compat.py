@@ -54,15 +54,15 @@ def plot_latency(measured: Measurement | pd.DataFrame) -> Any:
 
 @standalone
 def plot_speedup(measured: Measurement | pd.DataFrame) -> Any:
-    """Plot the speed-up over eager and its 95% interval, for up to three pooling factors."""
+    """Plot the speedup over eager and its 95% interval, for up to three pooling factors."""
     measured = as_measurement(measured)
     rows = measured.summary.query("variant != 'eager'")
     if rows.empty:
         return Note("Only `eager` was timed.")
     ends = rows.melt(CASE, ["speedup_low", "speedup", "speedup_high"])
-    grid = _curves(measured, ends, "speed-up (×)", err_style="bars").refline(y=1)
+    grid = _curves(measured, ends, "speedup (×)", err_style="bars").refline(y=1)
     grid.set(ylim=(min(1, rows["speedup"].min()) / 2, max(1, rows["speedup"].max()) * 2))
-    return _titled(grid, measured, "Speed-up over eager with the same dtype, and its 95% interval")
+    return _titled(grid, measured, "Speedup over eager with the same dtype, and its 95% interval")
 
 
 @standalone
@@ -110,7 +110,7 @@ def plot_scaling(measured: Measurement | pd.DataFrame) -> Any:
 
 
 def latency_table(measured: Measurement | pd.DataFrame) -> Table:
-    """Show the latency, throughput and speed-up with the first thread and replica counts."""
+    """Show the latency, throughput and speedup with the first thread and replica counts."""
     rows = like_first_row(as_measurement(measured).summary, "threads", "replicas")
     columns = [*CASE[:4], "p50_us", "p99_us", "lookups_per_s", "gb_s", "speedup", "speedup_low"]
     return Table(rows[[*columns, "speedup_high", "complete"]].rename(columns={"gb_s": "GB/s"}))

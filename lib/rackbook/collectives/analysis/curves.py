@@ -69,7 +69,7 @@ class Sample(NamedTuple):
 
 
 class End(NamedTuple):
-    """A curve at its largest sizes. The trend is "unknown" if the sweep is too short."""
+    """A curve at its largest sizes. The trend is "unknown" if those are too few or uneven."""
 
     trend: Literal["plateau", "rising", "falling", "unknown"]
     busbw_gb_s: float
@@ -145,6 +145,8 @@ class Curve:
         if top[-1] < max(1.9 * top[0], SMALL_BYTES + 1) or not min(rates) > 0:
             return End("unknown", last, top[-1:])
         gain = (rates[-1] / rates[0]) ** (1 / math.log2(top[-1] / top[0]))
+        if gain > _FLAT and rates[-1] * _FLAT < rates[-2]:  # it rose, and then fell
+            return End("unknown", last, top[-1:])
         if not 1 / _FLAT <= gain <= _FLAT:
             return End("rising" if gain > 1 else "falling", last, top[-1:])
         # Computed per launch, as in `metrics`, so that expectations check the reported value.

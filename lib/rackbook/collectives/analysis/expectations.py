@@ -63,7 +63,7 @@ def usual_expectations(curve: Curve) -> list[Expectation]:
     return possible or options[:1]
 
 
-def flatters_network(setup: Setup) -> bool:
+def may_hide_slow_network(setup: Setup) -> bool:
     """Between two nodes, a tree sends half as much data over the network as a ring does."""
     is_two_nodes = _domains(setup) == 2 and setup.group_size > 2 and setup.gpu != "CPU"
     return is_two_nodes and setup.collective == "all_reduce" and setup.algorithm != "ring"

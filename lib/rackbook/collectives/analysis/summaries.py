@@ -30,7 +30,8 @@ def curve_summary(launches: pd.DataFrame) -> pd.DataFrame:
     and `ranks`, there are the following. A value that cannot be determined is missing.
 
     busbw_gb_s: the plateau of the bus bandwidth, or else its value at the largest size.
-    trend: "plateau", "rising" or "falling" at the largest sizes. "unknown" for too few sizes.
+    trend: "plateau", "rising" or "falling" at the largest sizes. It is "unknown" if there are too
+        few sizes, or if the curve rises and then falls.
     link_rate_share: `busbw_gb_s` as a fraction of the link rate.
     latency_us: the shortest time of a call at sizes up to 64 KiB.
     half_plateau_bytes: the smallest size that reaches half of the plateau.

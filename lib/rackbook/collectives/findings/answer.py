@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from rackbook.collectives.analysis.curves import curves_of, grouped
-from rackbook.collectives.analysis.expectations import flatters_network
+from rackbook.collectives.analysis.expectations import may_hide_slow_network
 from rackbook.collectives.analysis.verdicts import ORDER, Judgement, Verdict, judge
 from rackbook.collectives.findings.verdicts import range_text, result_text, usual_text
 from rackbook.prose import listing
@@ -112,6 +112,6 @@ def _result(judgement: Judgement, has_lead: bool, is_explained: bool) -> str:
         is_explained = True
     if not is_explained:
         text += f", but {judgement.reason}"
-    if flatters_network(setup) and "healthy" in (judgement.verdict, judgement.likely):
-        text += "; two nodes flatter the network unless NCCL_ALGO=Ring is set"
+    if may_hide_slow_network(setup) and "healthy" in (judgement.verdict, judgement.likely):
+        text += "; on two nodes, this can hide a slow network unless NCCL_ALGO=Ring is set"
     return text

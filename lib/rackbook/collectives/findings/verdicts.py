@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rackbook.collectives.analysis.curves import Curve, grouped
-from rackbook.collectives.analysis.expectations import Expectation, flatters_network
+from rackbook.collectives.analysis.expectations import Expectation, may_hide_slow_network
 from rackbook.collectives.analysis.verdicts import SERIOUS, Judgement, Rating
 from rackbook.inputs.units import format_number, format_size
 from rackbook.prose import listing
@@ -28,7 +28,8 @@ def verdict_findings(judgements: Sequence[Judgement]) -> Iterator[Finding]:
     for own in series.values():
         doubts = [_doubted_rate(it.curve, it.doubted) for it in own if it.doubted]
         yield from doubts[:1]
-    if names := [it.curve.setup.series for it in judgements if flatters_network(it.curve.setup)]:
+    setups = (judgement.curve.setup for judgement in judgements)
+    if names := [setup.series for setup in setups if may_hide_slow_network(setup)]:
         text = (
             "On two nodes, all_reduce can use a tree that reaches up to twice the link rate, which "
             "hides a slow network. To judge the network, use more nodes or `-p NCCL_ALGO=Ring`."
@@ -90,8 +91,8 @@ def _remedy(curve: Curve, expected: Expectation) -> str:
 def _usual(judgement: Judgement) -> Finding:
     curve = judgement.curve
     text = (
-        f"{curve.name} reaches {result_text(curve)}. Of the usual networks for this GPU model that "
-        f"can give such a result, that is {usual_text(judgement)}. {_ASK_FOR_RATE}"
+        f"{curve.name} reaches {result_text(curve)}. The link rate is unknown, so this is compared "
+        f"with the usual networks of this GPU model. It is {usual_text(judgement)}. {_ASK_FOR_RATE}"
     )
     if judgement.likely in ("degraded", "broken"):
         is_published = all(it.expected.kind == "published" for it in judgement.usual)
