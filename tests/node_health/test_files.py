@@ -10,9 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbook.errors import UsageError
-from rackbook.node_health import device_table, explain, nvidia_smi, read_files, readers
+from rackbook.node_health import (
+    answer,
+    device_table,
+    explain,
+    metrics,
+    nvidia_smi,
+    plot_map,
+    read_files,
+    readers,
+)
 from rackbook.node_health.inspection import Snapshot, find_xids
 from rackbook.node_health.observations import Observations
+from rackbook.report.display import Note
 from support import SHARED, need
 
 DATA = SHARED / "data" / "node-health"
@@ -27,7 +37,7 @@ def real(name):
 
 
 def found_in(seen):
-    findings = explain(seen, device_table(seen))
+    findings = explain(seen)
     return [(it.level, it.code, it.subjects) for it in findings if it.level != "info"]
 
 
@@ -237,3 +247,12 @@ def test_any_text_gives_gpus_or_a_usage_error(pieces):
     except UsageError:
         return
     assert {gpu["bus_id"] for gpu in gpus} == {FIRST_GPU}
+
+
+def test_what_the_reader_returns_can_be_passed_to_every_function():
+    seen = read_files(write("node1.log", "[ 1.000000] NVRM: Xid (PCI:0000:04:00): 79, lost\n"))
+    assert "node1" in answer(seen)
+    assert metrics(seen).query("metric == 'faulty'")["value"].item() == 1
+    assert isinstance(plot_map(seen), Note)
+    with pytest.raises(UsageError, match="read_files"):
+        explain(seen.evidence)

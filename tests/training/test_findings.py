@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 
+import rackbook
 from rackbook.training import Training, analysis, answer, explain, findings, step_parts
 
 STEPS = 5
@@ -130,3 +131,12 @@ def test_a_launch_that_ends_before_its_compute_is_timed_keeps_its_steps():
     assert "incomplete" in found(checks(samples))
     assert not found(explain(tables), "problem")
     assert not tables["metrics"]["complete"].any()
+
+
+def test_the_tables_of_measure_can_be_explained_without_the_notebooks_forecast():
+    tables = tables_of(simulate(slow={2: 1.3}, step_ms=300))
+    del tables["forecast"], tables["summary"]["error_share"]
+    assert found(explain(tables)).keys() >= {"slow-rank", "prediction-error"}
+    assert "300 ms" in answer(tables)
+    with pytest.raises(rackbook.Error, match="tables"):
+        explain(tables["summary"])

@@ -43,7 +43,7 @@ def answer(found: Changes) -> str:
     if len(changes):
         last = changes.iloc[-1]
         sentence = (
-            f"No regression is in effect. The last change was on {last['date']:%Y-%m-%d}, when "
+            f"No regression is in effect; the last change was on {last['date']:%Y-%m-%d}, when "
             f"performance got {last['verdict']}"
         )
     else:

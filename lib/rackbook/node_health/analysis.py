@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from rackbook.errors import UsageError
 from rackbook.inputs.paths import natural
 from rackbook.node_health import speed
 from rackbook.node_health.observations import Observations
@@ -23,6 +24,8 @@ def device_table(seen: Observations) -> pd.DataFrame:
     late_ratio: the matrix multiplication rate at the end of the load, divided by that at its start.
     evidence: what inspection and the check of its results found.
     """
+    if not isinstance(seen, Observations):
+        raise UsageError("one table is not enough. Pass the result of `measure` or `read_files`.")
     devices = _identities(seen)
     speeds = seen.speeds.assign(is_below=speed.below_published(seen.speeds))
     speeds["expected"] = speeds["peers"].mask(speeds["is_below"], _TYPICAL * speeds["published"])
@@ -127,12 +130,14 @@ def _verdicts(
     return pd.Series(verdicts, devices.index)
 
 
-def metrics(seen: Observations, devices: pd.DataFrame) -> pd.DataFrame:
+def metrics(seen: Observations, devices: pd.DataFrame | None = None) -> pd.DataFrame:
     """Return the `metrics` table, which `rackbook compare` and `--expect` read.
 
     Per launch, it has each speed of the `median device`, the `slowest device` and each `node` (its
     slowest device), and the number of `all devices` that are `slow` or `faulty`.
+    The arguments are those of `explain`.
     """
+    devices = device_table(seen) if devices is None else devices
     rounds = speed.sustained(seen.rounds[~seen.rounds["retest"]])
     columns = list(speed.METRICS.values())
     per_device = rounds.groupby(["launch", "complete", "host", "rank"])[columns].mean()

@@ -7,7 +7,7 @@ import pandas as pd
 
 from rackbook.inputs.units import format_number
 from rackbook.node_health import rules, speed
-from rackbook.node_health.analysis import device_evidence
+from rackbook.node_health.analysis import device_evidence, device_table
 from rackbook.node_health.observations import Observations
 from rackbook.prose import count, listing
 from rackbook.record.exclusion import write_exclude
@@ -33,8 +33,13 @@ _NODE_FAULTS = {"slow-device", "gpu-fault", "port-fault", "nvlink-down"}
 _FAULTS_OF_A_MINORITY = {"gpu-missing", "node-differs"}
 
 
-def explain(seen: Observations, devices: pd.DataFrame) -> list[Finding]:
-    """Return the findings. The subjects of a finding are its nodes, then its bus ids or ports."""
+def explain(seen: Observations, devices: pd.DataFrame | None = None) -> list[Finding]:
+    """Return the findings. The subjects of a finding are its nodes, then its bus ids or ports.
+
+    seen: the result of `measure` or `read_files`.
+    devices: the result of `device_table`. Default: it is computed from `seen`.
+    """
+    devices = device_table(seen) if devices is None else devices
     evidence = device_evidence(seen, devices)
     return at_most(
         [
@@ -195,14 +200,16 @@ def nodes_to_exclude(findings: Iterable[Finding], hosts: Sequence[str]) -> list[
     return [host for host in hosts if host in named]
 
 
-def answer(seen: Observations, devices: pd.DataFrame) -> str:
-    """Say in one sentence whether every device is healthy, and which nodes need attention."""
+def answer(seen: Observations, devices: pd.DataFrame | None = None) -> str:
+    """Say in one sentence whether every device is healthy, and which nodes need attention.
+
+    The arguments are those of `explain`.
+    """
+    devices = device_table(seen) if devices is None else devices
     problems = [finding for finding in explain(seen, devices) if finding.level == "problem"]
     on_cpu = any("(CPU" in model for model in devices["model"])
-    tested, nodes = (
-        count(len(devices), "CPU rank" if on_cpu else "GPU"),
-        count(len(seen.hosts), "node"),
-    )
+    tested = count(len(devices), "CPU rank" if on_cpu else "GPU")
+    nodes = count(len(seen.hosts), "node")
     verdicts = devices["verdict"].value_counts()
     if problems:
         named = {subject for finding in problems for subject in finding.subjects}

@@ -8,6 +8,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 
+from rackbook.node_health.analysis import device_table
+from rackbook.node_health.observations import Observations
 from rackbook.report.display import Note
 from rackbook.report.plots import set_title, shorten, standalone
 from rackbook.report.theme import ORANGE
@@ -20,16 +22,22 @@ _MAX_ANNOTATED_NODES = 20
 
 @standalone
 def plot_map(
-    devices: pd.DataFrame, column: str = "gemm_ratio", title: str = "", *, ax: Axes | None = None
+    devices: pd.DataFrame | Observations,
+    column: str = "gemm_ratio",
+    title: str = "",
+    *,
+    ax: Axes | None = None,
 ) -> Axes | Note:
     """Draw a heat map with a column per node and a row per device. Returns the Figure.
 
-    devices: the result of `device_table`.
+    devices: the result of `device_table`, `measure` or `read_files`.
     column: the ratio to draw, `gemm_ratio` or `memory_ratio`.
     ax: the Axes to draw on. Default: a new figure.
 
     More than 128 nodes are wrapped into several strips. Markers show every verdict other than ok.
     """
+    if not isinstance(devices, pd.DataFrame) or "verdict" not in devices:
+        devices = device_table(devices)
     if devices[column].isna().all():
         return Note("No speeds were measured, so there is no map.")
     node, hosts = pd.factorize(devices["host"])

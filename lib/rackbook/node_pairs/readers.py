@@ -48,6 +48,8 @@ def from_logs(runs: pd.DataFrame, survey: Survey | None = None, run: Run | None 
     survey: gives `tolerance` and `link_gbit_s`. Default: `Survey()`.
     run: if given, its report says which logs the results come from.
     """
+    if "hosts" not in runs:
+        raise UsageError("expected the table that `rackbook.collectives.read_runs` returns.")
     survey = survey or Survey()
     runs = runs.assign(hosts=_hosts(runs))
     is_pair = runs["hosts"].map(len) == 2

@@ -76,10 +76,10 @@ def summary_table(launches: pd.DataFrame, setup: Mapping[str, Any]) -> pd.DataFr
     table.insert(0, "nodes", setup["nodes"])
     table.insert(1, "ranks", setup["nodes"] * setup["ranks_per_node"])
     table["exposed_ms"] = (table["step_ms"] - table["compute_ms"]).clip(lower=0)
-    return _with_rates(table, setup).assign(complete=groups["complete"].all()).reset_index()
+    return with_rates(table, setup).assign(complete=groups["complete"].all()).reset_index()
 
 
-def _with_rates(table: pd.DataFrame, setup: Mapping[str, Any]) -> pd.DataFrame:
+def with_rates(table: pd.DataFrame, setup: Mapping[str, Any]) -> pd.DataFrame:
     per_rank = setup["tokens_per_rank"] / table["step_ms"] * 1e3
     return table.assign(
         tokens_per_s=per_rank * setup["nodes"] * setup["ranks_per_node"],
@@ -90,7 +90,7 @@ def _with_rates(table: pd.DataFrame, setup: Mapping[str, Any]) -> pd.DataFrame:
 
 def metric_table(launches: pd.DataFrame, setup: Mapping[str, Any]) -> pd.DataFrame:
     """The `metrics` of the measured steps. A forecast is not a measurement, so it has none."""
-    rows = _with_rates(launches[launches["step_ms"].notna()], setup)
+    rows = with_rates(launches[launches["step_ms"].notna()], setup)
     rows = rows.rename(columns={"parallelism": "case"})
     rows = rows.melt(["case", "launch", "complete"], list(_METRICS), "metric").dropna()
     units = pd.DataFrame(_METRICS.values(), index=list(_METRICS), columns=["unit", "better"])

@@ -12,8 +12,8 @@ from rackbook.prose import count, listing
 from rackbook.record.findings import Finding, Level, at_most
 from rackbook.record.shared_findings import incomplete, measured_on_cpu, unstable
 from rackbook.stats.variation import spread
-from rackbook.training.analysis import of_kind
-from rackbook.training.forecast import MARGIN, Tables
+from rackbook.training.analysis import of_kind, with_rates
+from rackbook.training.forecast import MARGIN, Tables, predict_step, setup_of
 from rackbook.training.spec import Training
 from rackbook.training.workload import Workload
 
@@ -117,12 +117,24 @@ def of_inputs(
         yield Finding("warning", "tiny-model", text)
 
 
+def _with_forecast(tables: Tables) -> Tables:
+    """Only the notebook makes a full forecast. Without one, predict just the run's own nodes."""
+    setup = setup_of(tables)
+    if "forecast" in tables:
+        return tables
+    summary = tables["summary"].dropna(subset="compute_ms", ignore_index=True)
+    steps = (predict_step(tables, name, setup["nodes"]) for name in summary["parallelism"])
+    forecast = with_rates(pd.DataFrame(steps), setup)
+    summary = summary.assign(error_share=forecast["step_ms"] / summary["step_ms"] - 1)
+    return {**tables, "summary": summary, "forecast": forecast}
+
+
 def explain(tables: Tables) -> list[Finding]:
     """Name slow ranks and the fastest parallelism, and say how far the forecast can be trusted.
 
-    `tables` are those that the notebook saves, such as `rackbook.load(folder).tables`.
+    `tables` is `measure(...).tables`, or `rackbook.load(folder).tables` for a saved run.
     """
-    (setup,) = tables["workload"].to_dict("records")
+    tables, setup = _with_forecast(tables), setup_of(tables)
     summary, forecast = tables["summary"], tables["forecast"].query("bandwidth_scale == 1")
     launches = tables["metrics"].query("metric == 'step_ms'").groupby("case")["value"]
     spreads = {name: spread(list(values)) for name, values in launches}
@@ -203,12 +215,11 @@ def _fastest_forecast(forecast: pd.DataFrame) -> Iterator[Finding]:
 def answer(tables: Tables, checks: Sequence[Finding] = ()) -> str:
     """Say in one sentence how long the fastest step takes, and what limits it.
 
-    `tables` are those that the notebook saves, such as `rackbook.load(folder).tables`.
-    `checks` are the findings of `measure`.
+    `tables` is as for `explain`. `checks` are the findings of `measure`.
     """
     if any(finding.level == "problem" for finding in checks):
         return "The model did not train correctly, so do not rely on its step time."
-    (setup,) = tables["workload"].to_dict("records")
+    tables, setup = _with_forecast(tables), setup_of(tables)
     forecast = tables["forecast"].query("bandwidth_scale == 1")
     here = forecast[forecast["nodes"] == setup["nodes"]]
     if setup["measured"]:

@@ -86,9 +86,19 @@ class _Curve:
         return "same layout" if is_same else "other layout"
 
 
+def setup_of(tables: Tables) -> dict[str, Any]:
+    """The single row of the `workload` table."""
+    if not isinstance(tables, Mapping) or "workload" not in tables:
+        raise UsageError(
+            "this needs all tables of a training run. Pass `measure(...).tables` or "
+            "`rackbook.load(folder).tables`."
+        )
+    return dict(tables["workload"].to_dict("records")[0])
+
+
 class _Predictor:
     def __init__(self, tables: Tables) -> None:
-        (self.setup,) = tables["workload"].to_dict("records")
+        self.setup = setup_of(tables)
         self.work = Workload.from_row(self.setup)
         self.compute = tables["summary"].dropna(subset="compute_ms").set_index("parallelism")
         rows = tables["collectives"].sort_values("bytes")
