@@ -20,12 +20,13 @@ RANK += "from rackbook.launch.rank.runtime import main; main(sys.argv[1])"
 JOB = {"parallelism": "ddp", "width": 32, "steps": 4, "late_rank": None}
 
 
-def test_the_built_in_job_names_a_rank_that_is_delayed_on_purpose(tmp_path, cli):
+def test_the_built_in_job_names_a_rank_that_is_delayed_on_purpose(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("RACKBOOK_NODE", "node7")  # as in a pod
     values = ["-p", "late_rank=1", "-p", "width=64", "-p", "device=cpu"]
     cli("run", "nsight", *values, "--out", "o").finish(0).assert_nothing_is_left()
     result = rackbook.load(tmp_path / "o/nsight")
     found = {finding.code: finding for finding in result.findings}
-    assert found["late-rank"].subjects == [1, result.tables["ranks"]["host"][1]]
+    assert found["late-rank"].subjects == [1, "node7"]
     assert "data loader" in found["late-rank"].text
     assert "cpu-stand-in" in found
     assert result.answer.startswith("Rank 1 ")
@@ -54,9 +55,12 @@ def test_the_worker_runs_under_the_real_nsys_and_needs_no_pandas(nsys, tmp_path,
     task = {"worker": "rackbook.nsight.worker:main", "folder": str(tmp_path)}
     task["arguments"] = JOB | {"folder": str(tmp_path / "c"), "nsys": True}
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    spawn(sys.executable, "-c", RANK, json.dumps(task), env=meeting).finish(0)
+    pod = {"RACKBOOK_NODE": "node7"}
+    spawn(sys.executable, "-c", RANK, json.dumps(task), env=meeting | pod).finish(0)
     (sample,) = map(json.loads, next(tmp_path.rglob("*.jsonl")).read_text().splitlines())
-    ranges = nsight.read(sample["capture"]).summary("ranges")
+    profile = nsight.read(sample["capture"])
+    assert profile.ranks["host"].tolist() == ["node7"]
+    ranges = profile.summary("ranges")
     assert ranges[["name", "count"]].to_numpy().tolist() == [["step", 4]]
 
 

@@ -27,7 +27,7 @@ def metrics(launches: pd.DataFrame) -> pd.DataFrame:
     and `complete`. Metrics named `peak_...` and `least_...` are a launch's best over all loads.
     A single deployment is the case `serving`, so that runs on different hosts can be compared.
     """
-    if not {"launch", *_CURVES} <= set(launches):
+    if not {"launch", *_CURVES} <= set(launches) or launches.empty:
         raise UsageError("`metrics` needs one row per launch. Pass the `launches` table.")
     alone = launches["deployment"].nunique() == 1
     parts = []
