@@ -203,3 +203,15 @@ def test_on_kubernetes_the_exclusion_is_a_node_affinity():
     for text in (explain(diagnosis, costs)[0].text, (run.folder / "ticket.md").read_text()):
         assert "NotIn [n3]" in text and "--exclude" not in text
     assert '["n3"]' in (run.folder / "exclude.yaml").read_text()
+
+
+def test_with_three_faults_the_answer_counts_the_nodes_and_the_page_gives_the_joint_cost():
+    healthy()
+    hosts, slow = [*HOSTS, "n5"], {"n1": 0.8, "n2": 0.7}
+    health(hosts, slow), pairs(hosts, {"n3": 0.05}), collectives(hosts, 19)
+    training(hosts, 19, slow), training(["n4", "n5"], name="training-healthy")
+    diagnosis, costs, _ = judge()
+    assert "3 of 5 nodes" in answer(diagnosis, costs)
+    hours = [cost.lost_hours_per_day for cost in costs.faults.values()]
+    assert max(hours) <= costs.lost_hours_per_day < sum(hours)
+    assert "n1, n2 and n3" in show_faults(diagnosis, costs).together

@@ -258,3 +258,21 @@ def test_hosts_that_ran_together_or_differ_in_a_number_are_one_cluster():
     runs = [["r1n01"], ["r2n07"], ["r2n01", "r1n02"], ["ip-10-0-1-2"], ["ip-10-0-7-9"]]
     names = cluster_names([*runs, ["site1-001"], ["site2-001"], []])
     assert [names.index(name) for name in names] == [0, 0, 0, 3, 3, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "busbw", "verdict"),
+    [
+        ("NVIDIA X1", 380, "healthy"),
+        ("NVIDIA X1", 250, "degraded"),
+        ("NVIDIA L40S", 250, "cannot tell"),  # the rate may be that of its network
+    ],
+)
+def test_one_node_of_an_unlisted_gpu_is_judged_by_its_link_rate(judge, gpu, busbw, verdict):
+    assert judge(busbw, ranks=8, nodes=1, link=3600, gpu=gpu).row.verdict == verdict
+
+
+def test_sizes_that_launch_overhead_limits_are_named(judge):
+    rows = judge(380).launches
+    found = {it.code: it for it in explain(rows.assign(launch_bound=rows["bytes"] <= 2048))}
+    assert max(found["launch-bound"].subjects) == 2048

@@ -198,3 +198,11 @@ def test_the_scrontab_entry_measures_and_then_reads_the_history(tmp_path, spawn)
     (history,) = map(rackbook.load, tmp_path.glob("history/*/history"))
     assert [it.code for it in history.findings] == ["too-few-runs"]
     assert set(history.tables["series"]["notebook"]) == {"collectives"}
+
+
+def test_a_drop_that_could_be_noise_among_several_cases_is_only_possible():
+    for night, value in enumerate([100, 104, 96, 103, 97, 102, 98, 100, 89, 93, 88]):
+        write_night(f"runs/{night}/own", night, {"c": value, "d": 100, "e": 100})
+    found, codes = analyse()
+    assert (len(found.changes), len(found.possible)) == (0, 1)
+    assert codes["possible-regression"].level == "warning"

@@ -129,3 +129,10 @@ def test_running_out_of_memory_names_the_file_and_a_remedy(monkeypatch):
     monkeypatch.setattr(kineto, "_load", exhausted)
     with pytest.raises(ValueError, match=r"large\.json.*memory.*fewer steps"):
         nsight.read(write(training(), "large.json"))
+
+
+def test_nccl_kernels_without_a_call_are_reported(tmp_path):
+    (path,) = Job(ranks=1).write(tmp_path / "c").iterdir()
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("DELETE FROM NVTX_EVENTS")
+    assert "kernels-without-calls" in findings(nsight.read(path))

@@ -56,7 +56,9 @@ def answer(found: Changes) -> str:
         return f"{sentence}, but the latest run is unusually bad."
     if "no-value" in codes:
         return f"{sentence}, but some values of the latest run are not numbers."
-    return sentence + (", but one is possible." if "possible-regression" in codes else ".")
+    if "possible-regression" in codes:
+        return f"{sentence}, but performance may have got worse."
+    return f"{sentence}."
 
 
 def _changes(found: Changes) -> Iterator[Finding]:
