@@ -8,7 +8,6 @@ import rackbook
 from rackbook.record.findings import NO_VERDICT
 from rackbook.record.folder import Folder
 from rackbook.record.result import Result
-from rackbook.report import outcomes
 
 
 def test_among_1024_results_the_failure_and_the_problem_come_first(tmp_path, cli, page):
@@ -29,7 +28,14 @@ def test_among_1024_results_the_failure_and_the_problem_come_first(tmp_path, cli
     expect(page.locator("h3").last).to_be_in_viewport()
 
 
-def test_an_inconclusive_result_is_not_counted_as_passed():
-    results = [Result(Folder(Path(name)), "own", "passed") for name in "ab"]
+def test_an_inconclusive_result_does_not_look_passed_and_warnings_are_counted(tmp_path, cli, page):
+    results = [Result(Folder(Path("o", name)), "own", "passed") for name in "ab"]
     results[0].add(rackbook.Finding("warning", NO_VERDICT, "It is too noisy to tell."))
-    assert "1 inconclusive and 1 passed" in outcomes.tally(results, 0, [])
+    for result in results:
+        result.save()
+
+    cli("report", "o").finish(0)
+    page.goto((tmp_path / "o/index.html").as_uri())
+    expect(page.locator("h1 + .answer")).to_contain_text("1 inconclusive and 1 passed")
+    expect(page.locator(".badge")).to_have_text(["inconclusive", "1 warning", "passed"])
+    expect(page.locator(".badge.passed")).to_have_count(1)
