@@ -117,9 +117,8 @@ def of_inputs(
         yield Finding("warning", "tiny-model", text)
 
 
-def _with_forecast(tables: Tables) -> Tables:
+def _with_forecast(tables: Tables, setup: dict[str, Any]) -> Tables:
     """Only the notebook makes a full forecast. Without one, predict just the run's own nodes."""
-    setup = setup_of(tables)
     if "forecast" in tables:
         return tables
     summary = tables["summary"].dropna(subset="compute_ms", ignore_index=True)
@@ -134,7 +133,8 @@ def explain(tables: Tables) -> list[Finding]:
 
     `tables` is `measure(...).tables`, or `rackbook.load(folder).tables` for a saved run.
     """
-    tables, setup = _with_forecast(tables), setup_of(tables)
+    setup = setup_of(tables)
+    tables = _with_forecast(tables, setup)
     summary, forecast = tables["summary"], tables["forecast"].query("bandwidth_scale == 1")
     launches = tables["metrics"].query("metric == 'step_ms'").groupby("case")["value"]
     spreads = {name: spread(list(values)) for name, values in launches}
@@ -219,7 +219,8 @@ def answer(tables: Tables, checks: Sequence[Finding] = ()) -> str:
     """
     if any(finding.level == "problem" for finding in checks):
         return "The model did not train correctly, so do not rely on its step time."
-    tables, setup = _with_forecast(tables), setup_of(tables)
+    setup = setup_of(tables)
+    tables = _with_forecast(tables, setup)
     forecast = tables["forecast"].query("bandwidth_scale == 1")
     here = forecast[forecast["nodes"] == setup["nodes"]]
     if setup["measured"]:

@@ -93,7 +93,8 @@ def setup_of(tables: Tables) -> dict[str, Any]:
             "this needs all tables of a training run. Pass `measure(...).tables` or "
             "`rackbook.load(folder).tables`."
         )
-    return dict(tables["workload"].to_dict("records")[0])
+    (setup,) = tables["workload"].to_dict("records")
+    return dict(setup)
 
 
 class _Predictor:
