@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from rackbook.inputs.units import format_number
+from rackbook.inputs.units import format_gb_s, format_number
 from rackbook.node_health import rules, speed
 from rackbook.node_health.analysis import device_evidence, device_table
 from rackbook.node_health.observations import Observations
@@ -166,7 +166,7 @@ def _storage(storage: pd.DataFrame) -> Iterator[Finding]:
         if len(slow := speeds[speeds < usual / 2]):
             text = (
                 f"Storage is slow on {listing(slow.index)}: the {action} speed is as low as "
-                f"{format_number(slow.min())} GB/s, and the median is {format_number(usual)}. "
+                f"{format_gb_s(slow.min())}, and the median is {format_number(usual)}. "
                 "Nodes compete for a shared file system, so test these nodes alone."
             )
             yield Finding("warning", "slow-storage", text, list(slow.index))

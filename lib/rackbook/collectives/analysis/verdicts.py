@@ -14,7 +14,7 @@ from rackbook.collectives.analysis.expectations import (
 )
 from rackbook.collectives.analysis.peers import slower_runs
 from rackbook.inputs.nccl_conventions import COLLECTIVES
-from rackbook.inputs.units import format_number
+from rackbook.inputs.units import format_gb_s
 from rackbook.record.tables import typed
 
 Verdict = Literal["healthy", "cannot tell", "degraded", "broken"]
@@ -175,7 +175,7 @@ def _faults(curve: Curve, is_slower: bool) -> Iterator[tuple[Verdict, str]]:
     if curve.has_collapsed:
         yield "broken", "the bandwidth collapses at large sizes"
     if found := curve.slow_repeats:
-        yield "degraded", f"its slowest repeat reaches only {format_number(found.worst_gb_s)} GB/s"
+        yield "degraded", f"its slowest repeat reaches only {format_gb_s(found.worst_gb_s)}"
     if is_slower:
         yield "degraded", "it is much slower than comparable runs"
     if not curve.is_complete:

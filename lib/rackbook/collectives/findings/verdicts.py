@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rackbook.collectives.analysis.curves import Curve, grouped
 from rackbook.collectives.analysis.expectations import Expectation, may_hide_slow_network
 from rackbook.collectives.analysis.verdicts import SERIOUS, Judgement, Rating
-from rackbook.inputs.units import format_number, format_size
+from rackbook.inputs.units import format_gb_s, format_number, format_size
 from rackbook.prose import listing
 from rackbook.record.findings import Finding, Level
 
@@ -43,7 +43,7 @@ def verdict_findings(judgements: Sequence[Judgement]) -> Iterator[Finding]:
 def result_text(curve: Curve) -> str:
     """Such as "316 GB/s", with the size if that is not a plateau."""
     size = "" if curve.end.trend == "plateau" else f" at {format_size(curve.end.sizes[-1])}"
-    return f"{format_number(curve.end.busbw_gb_s)} GB/s{size}"
+    return f"{format_gb_s(curve.end.busbw_gb_s)}{size}"
 
 
 def range_text(expected: Expectation) -> str:
@@ -61,7 +61,7 @@ def _own(curve: Curve, rating: Rating) -> Finding:
     expected = rating.expected
     text = f"{curve.name} reaches {result_text(curve)}"
     if expected.nics > 1:
-        text += f", or {format_number(curve.end.busbw_gb_s / expected.nics)} GB/s per NIC"
+        text += f", or {format_gb_s(curve.end.busbw_gb_s / expected.nics)} per NIC"
     text += f". That is {rating.share:.0%} of {expected.basis}. "
     text += f"A healthy system reaches {range_text(expected)} at large sizes."
     code = "published" if expected.kind == "published" else "link-rate"

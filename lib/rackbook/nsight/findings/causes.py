@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from rackbook.inputs.paths import natural
-from rackbook.inputs.units import format_number, format_size
+from rackbook.inputs.units import format_gb_s, format_size
 from rackbook.nsight.analysis.bandwidth import SAME, layout
 from rackbook.nsight.analysis.lateness import HELD_UP, LATE
 from rackbook.nsight.analysis.profile import TIMES, Profile
@@ -141,8 +141,8 @@ def _slow_collectives(profile: Profile, rates: pd.DataFrame) -> Iterator[Cause]:
         )
         details = (
             f"At {format_size(worst['bytes'])}, their bus bandwidth without waiting is "
-            f"{format_number(worst['busbw_gb_s'])} GB/s, compared with "
-            f"{format_number(worst['baseline_busbw_gb_s'])} GB/s in the baseline."
+            f"{format_gb_s(worst['busbw_gb_s'])}, compared with "
+            f"{format_gb_s(worst['baseline_busbw_gb_s'])} in the baseline."
         )
         if exposed < 0.9 * excess:
             details += (

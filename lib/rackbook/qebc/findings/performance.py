@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from rackbook.inputs.units import format_number, format_size
+from rackbook.inputs.units import format_gb_s, format_number, format_size
 from rackbook.prose import count, listing
 from rackbook.qebc.analysis import Measurement, candidates, compare_cases, like_first_row, recommend
 from rackbook.qebc.workload import UNSHARDED
@@ -127,8 +127,8 @@ def _bottlenecks(measured: Measurement) -> Iterator[Finding]:
             text += f"At {shape(row)}, the largest cost of `{variant}` is {largest} "
             text += f"({percent(shares[largest])} of a call). "
         used = row.gb_s / row.limit_gb_s
-        text += f"At that size it moves {format_number(row.gb_s)} GB/s, which is {percent(used)} "
-        text += f"of the sequential read bandwidth ({format_number(row.limit_gb_s)} GB/s)."
+        text += f"At that size it moves {format_gb_s(row.gb_s)}, which is {percent(used)} "
+        text += f"of the sequential read bandwidth ({format_gb_s(row.limit_gb_s)})."
         if used > 1:
             text += " This is possible because many rows come from the cache."
         elif used > _NEAR_LIMIT and largest == "memory access":
