@@ -257,6 +257,12 @@ def test_a_table_that_cannot_be_used_is_a_usage_error():
     assert qebc.variant_table(measurement.variants).frame["added_bytes"].eq(0).all()
 
 
+def test_the_launches_table_gives_the_same_metrics_as_the_measurement():
+    measurement = measured()
+    expected = qebc.metrics(measurement)
+    assert len(expected) and qebc.metrics(measurement.launches)[list(expected)].equals(expected)
+
+
 def test_of_many_nodes_the_slow_one_is_named_and_the_results_are_the_middle_ones():
     def time(host, **row):
         return usual_time(**row) * (3 if host == "n7" else 1)
